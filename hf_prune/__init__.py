@@ -1,0 +1,30 @@
+"""Prune Hugging Face models. Importing this also lets `from_pretrained` load pruned checkpoints."""
+
+from .api import apply_pruning, calibrate, finalize_pruning
+from .calibration.sources import TextSource
+from .calibration.statistics import Statistics
+from .checkpoint import loader  # noqa: F401
+from .config import PruningConfig, register_method
+from .errors import CoverageWarning, PruningError
+from .methods import FisherConfig, HeaprConfig, MagnitudeConfig, RandomConfig, SparseGPTConfig, WandaConfig
+from .report import PruningReport, pruning_report
+
+__all__ = [
+    "CoverageWarning",
+    "FisherConfig",
+    "HeaprConfig",
+    "MagnitudeConfig",
+    "PruningConfig",
+    "PruningError",
+    "PruningReport",
+    "RandomConfig",
+    "SparseGPTConfig",
+    "Statistics",
+    "TextSource",
+    "WandaConfig",
+    "apply_pruning",
+    "calibrate",
+    "finalize_pruning",
+    "pruning_report",
+    "register_method",
+]

@@ -1,0 +1,50 @@
+"""The entry points."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .calibration.statistics import Statistics
+from .checkpoint.record import read_record
+from .config import PruningConfig, method_of
+from .errors import PruningError
+from .oneshot import OneShot
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply_pruning(model: Model, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Model:
+    """Prune the model in place, and return it. After an error it is as it was.
+
+    Args:
+        model: A `PreTrainedModel`, or a plain module.
+        config: The method and its settings.
+        calibration: Data, in any form that `docs/calibration.md` lists, or what `calibrate` returned or saved.
+            Default: a mix of web text, prose, maths and code from the Hub. Methods that need none ignore it.
+        tokenizer: For text. Default: the one saved with the model.
+    """
+    OneShot(model, _checked(model, config), calibration, tokenizer).prune()
+    return model
+
+
+def calibrate(model: nn.Module, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Statistics:
+    """Return the statistics that the config needs, to pass as `calibration=` for any sparsity. The model is unchanged."""
+    return OneShot(model, _checked(model, config), calibration, tokenizer).statistics()
+
+
+def finalize_pruning(model: Model) -> Model:
+    """Fold gates and masks into the weights and apply the layout. One-shot methods have done so already."""
+    if read_record(model) is None:
+        raise PruningError("This model has not been pruned. Call apply_pruning first.")
+    return model
+
+
+def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
+    """A copy of the config, validated again in case a field was set after construction."""
+    if not isinstance(model, nn.Module):
+        raise PruningError(f"Expected a loaded model, not a {type(model).__name__}.")
+    if any(hasattr(module, "get_base_layer") for module in model.modules()):
+        raise PruningError("The model has peft adapters. Prune before adding them, or merge them first.")
+    method_of(config)
+    return dataclasses.replace(config)

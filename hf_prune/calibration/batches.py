@@ -1,0 +1,202 @@
+"""From whatever the user passed as `calibration` to batches that hold no padding.
+
+Samples are trimmed and then batched with others of the same shape, so that no statistic has to mask anything, and
+none depends on the batch size.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..config import PruningConfig
+from ..errors import PruningError
+from ..runtime.running import input_device
+from .sources import DEFAULT_MIX
+from .texts import sample_texts
+
+_BATCH_TOKENS = 1024
+_BATCH_SAMPLES = 8
+_MAX_INPUTS = 100_000
+_TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+#: The key for the one positional input of a plain module.
+_POSITIONAL = ""
+Inputs = dict[str, Any]
+
+
+@dataclass
+class Batch:
+    inputs: Inputs
+    #: The position of each sample in the calibration data.
+    indices: list[int]
+
+    def run(self, model: nn.Module, **extra: Any) -> Any:
+        device = input_device(model)
+        dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+        inputs = {
+            key: value.to(device, dtype if value.is_floating_point() else None, copy=True)
+            if isinstance(value, Tensor)
+            else value
+            for key, value in {**self.inputs, **extra}.items()
+            if key != "labels"
+        }
+        if isinstance(model, PreTrainedModel) and model.can_generate():
+            inputs["use_cache"] = False
+        return model(inputs.pop(_POSITIONAL), **inputs) if _POSITIONAL in inputs else model(**inputs)
+
+
+def is_causal_lm(model: Any) -> bool:
+    return isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -> list[Batch]:
+    """Read all the calibration data, and check it against the model."""
+    if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and _is_model_input(data)):
+        data = [data]
+    if isinstance(data, Iterable) and not isinstance(data, str | Mapping):
+        rest = iter(data)
+        first = list(itertools.islice(rest, 1))
+        if first and _is_model_input(first[0]):
+            items = list(itertools.islice(itertools.chain(first, rest), _MAX_INPUTS + 1))
+            if len(items) > _MAX_INPUTS:
+                raise PruningError(f"Calibration takes at most {_MAX_INPUTS:,} model inputs. Pass a sample of them.")
+            return make_batches(model, items, config.calibration_batch_size)
+        if rest is data:
+            data = itertools.chain(first, rest)
+    elif data is not None and not isinstance(data, str | Mapping) and not hasattr(data, "__fspath__"):
+        data = [data]
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        raise PruningError(f"This model reads {model.main_input_name}. Pass batches of its inputs as calibration=.")
+    length = min(config.calibration_length, context_length(model))
+    sequences = sample_texts(
+        DEFAULT_MIX if data is None else data,
+        resolve_tokenizer(model, tokenizer),
+        config.calibration_samples,
+        length,
+        config.seed,
+        pack=is_causal_lm(model),
+    )
+    return make_batches(model, sequences, config.calibration_batch_size)
+
+
+def context_length(model: Any) -> int:
+    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+    return getattr(config, "max_position_embeddings", None) or 2**31
+
+
+def resolve_tokenizer(model: Any, tokenizer: Any) -> Any:
+    """Return the given tokenizer, or the one saved with the model."""
+    from transformers import AutoTokenizer
+
+    if tokenizer is not None:
+        return getattr(tokenizer, "tokenizer", tokenizer)
+    origin = getattr(model, "name_or_path", "")
+    problem = "Text needs a tokenizer, and none was found with the model. Pass tokenizer=, or token ids."
+    if not origin:
+        raise PruningError(problem)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(origin)
+    except (OSError, ValueError, TypeError) as error:
+        raise PruningError(f"{problem} ({error})") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one if there are no files
+        raise PruningError(problem)
+    return tokenizer
+
+
+def _is_model_input(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return "input_ids" in item or any(isinstance(value, Tensor | np.ndarray) for value in item.values())
+    if isinstance(item, list | tuple) and item:
+        is_weighted_source = isinstance(item, tuple) and not isinstance(item[0], Tensor | np.ndarray | int)
+        return not is_weighted_source and isinstance(item[0], Tensor | np.ndarray | int)
+    return isinstance(item, Tensor | np.ndarray)
+
+
+def make_batches(model: Any, items: Iterable[Any], batch_size: int | None = None) -> list[Batch]:
+    """Split model inputs into samples without padding, and batch those whose shapes agree."""
+    by_shape: dict[Any, list[tuple[int, Inputs]]] = {}
+    samples = (sample for item in items for sample in _samples(model, _as_inputs(model, item)))
+    for index, sample in enumerate(samples):
+        shapes = tuple((key, getattr(value, "shape", None) or repr(value)) for key, value in sample.items())
+        by_shape.setdefault(shapes, []).append((index, sample))
+    batches = []
+    for members in by_shape.values():
+        first = members[0][1]
+        tokens = first["input_ids"].numel() if "input_ids" in first else _BATCH_TOKENS // _BATCH_SAMPLES
+        size = batch_size or max(_BATCH_TOKENS // tokens, 1)
+        for start in range(0, len(members), size):
+            indices, group = zip(*members[start : start + size], strict=True)
+            joined = {k: torch.cat([s[k] for s in group]) if isinstance(v, Tensor) else v for k, v in first.items()}
+            batches.append(Batch(joined, list(indices)))
+    if not batches:
+        raise PruningError("The data holds no usable sample. A language model needs at least two tokens in one.")
+    return batches
+
+
+def _as_inputs(model: Any, item: Any) -> Inputs:
+    """One batch as keyword arguments. Of an (inputs, labels) pair only the inputs count."""
+    if not _is_model_input(item):
+        raise PruningError(f"Expected a tensor or a dict of model inputs, like the first item, not {item!r:.80}.")
+    if not isinstance(item, Mapping):
+        value = item[0] if isinstance(item, list | tuple) and not isinstance(item[0], int) else item
+        item = {getattr(model, "main_input_name", _POSITIONAL): value}
+    inputs: Inputs = {}
+    for key, value in item.items():
+        numeric = isinstance(value, Tensor | np.ndarray) or (isinstance(value, list) and _is_numbers(value))
+        if numeric and key != "label":
+            inputs[key] = torch.as_tensor(value).detach()
+        elif isinstance(value, bool):
+            inputs[key] = value
+    if "input_ids" in inputs:
+        if inputs["input_ids"].ndim == 1:
+            inputs = {key: value[None] if isinstance(value, Tensor) else value for key, value in inputs.items()}
+        inputs["input_ids"] = _checked_ids(model, inputs["input_ids"])
+    if not (is_causal_lm(model) or getattr(getattr(model, "config", None), "is_encoder_decoder", False)):
+        inputs.pop("labels", None)
+    return inputs
+
+
+def _is_numbers(value: Any) -> bool:
+    return all(map(_is_numbers, value[:1])) if isinstance(value, list) else isinstance(value, int | float)
+
+
+def _checked_ids(model: Any, ids: Tensor) -> Tensor:
+    if ids.ndim != 2 or ids.is_floating_point():
+        raise PruningError(f"Token ids must be integers in a 2-D tensor, not {ids.dtype} of shape {list(ids.shape)}.")
+    ids = ids.long()
+    if isinstance(model, PreTrainedModel) and ids.numel():
+        vocabulary = model.get_input_embeddings().num_embeddings
+        if ids.min() < 0 or ids.max() >= vocabulary:
+            raise PruningError(
+                f"Token ids run from {ids.min()} to {ids.max()}, and the model knows {vocabulary}. "
+                "Do they come from this model's tokenizer?"
+            )
+    return ids
+
+
+def _samples(model: Any, inputs: Inputs) -> Iterator[Inputs]:
+    tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
+    lengths = {key: len(value) if value.ndim else None for key, value in tensors.items()}
+    if len(set(lengths.values())) != 1:
+        raise PruningError(f"The inputs of one batch must have the same first dimension, not {lengths}.")
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    for row in range(next(iter(lengths.values())) or 0):
+        sample = {**inputs, **{key: value[row : row + 1] for key, value in tensors.items()}}
+        targets = [key for key in tensors if has_decoder and key in _TARGET_KEYS]
+        if "attention_mask" in sample:
+            _trim(sample, [key for key in tensors if key not in targets], sample["attention_mask"] != 0)
+        if targets and targets != ["decoder_input_ids"]:
+            _trim(sample, targets, sample["labels"] >= 0 if "labels" in sample else sample[_TARGET_KEYS[2]] != 0)
+        if "input_ids" not in sample or sample["input_ids"].numel() > is_causal_lm(model):
+            yield sample
+
+
+def _trim(sample: Inputs, keys: list[str], real: Tensor) -> None:
+    for key in keys:
+        if real.ndim == 2 and sample[key].shape[:2] == real.shape:
+            sample[key] = sample[key][:, real[0].to(sample[key].device)]

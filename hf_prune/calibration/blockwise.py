@@ -1,0 +1,100 @@
+"""Collecting statistics one block at a time, so that only one block's covariances are in memory.
+
+Each pass runs the model's own forward, which prepares masks and positions as only it knows how. Finished blocks
+return what the last of them returned before, and the pass stops after the block of interest.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from ..runtime.experts import replaced_forward
+from ..runtime.running import measuring
+from .batches import Batch
+from .collect import Sums, Wanted, accumulating, skip_logits
+
+
+class _BlockDoneError(Exception):
+    """Ends a forward pass early."""
+
+
+def collect_by_block(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], changes: bool) -> Iterator[Sums]:
+    """Yield each block's statistics, in order, and then those of the targets outside any block.
+
+    With `changes`, the caller alters each block before it asks for the next, and later blocks see the effect.
+    """
+    with torch.no_grad(), measuring(model):
+        stacks = _chained_stacks(model, batches[0], skip_logits(model, wanted))
+    remaining = dict(wanted)
+    replays: list[dict[nn.Module, Any]] = [{} for _ in batches]
+    blocks = [(stack, block) for stack in stacks for block in stack]
+    for stack, block in logging.tqdm(blocks, desc="Calibrating by block"):
+        inside = set(block.modules())
+        here = {t: remaining.pop(t) for t in list(remaining) if t.slots()[0].module in inside}
+        with accumulating(here) as sums:
+            outputs = _run(model, batches, replays, block) if here or not changes else []
+        yield sums
+        if changes and remaining:
+            outputs = _run(model, batches, replays, block)
+        if not remaining:
+            return
+        for replay, output in zip(replays, outputs, strict=True):
+            replay.update(dict.fromkeys(stack[: stack.index(block) + 1], output))
+    # Layers before or between the stacks must see true inputs, so this pass replays nothing.
+    with torch.no_grad(), measuring(model), accumulating(remaining) as sums:
+        for batch in batches:
+            batch.run(model, **skip_logits(model, remaining))
+    yield sums
+
+
+def _run(model: nn.Module, batches: Sequence[Batch], replays: list[dict[nn.Module, Any]], last: nn.Module) -> list[Any]:
+    outputs: list[Any] = []
+
+    def stop(module: nn.Module, args: Any, output: Any) -> None:
+        outputs.append(output)
+        raise _BlockDoneError
+
+    with torch.no_grad(), measuring(model), last.register_forward_hook(stop):
+        for batch, replay in zip(batches, replays, strict=True):
+            with contextlib.ExitStack() as stack, contextlib.suppress(_BlockDoneError):
+                for block, output in replay.items():
+                    stack.enter_context(replaced_forward(block, functools.partial(_copy_of, output)))
+                batch.run(model)
+    return outputs
+
+
+def _copy_of(output: Any, *args: Any, **kwargs: Any) -> Any:
+    """A block's earlier output, copied because the next block may change its input in place."""
+    if isinstance(output, Tensor):
+        return output.clone()
+    return (output[0].clone(), *output[1:])
+
+
+def _chained_stacks(model: nn.Module, batch: Batch, extra: dict[str, int]) -> list[list[nn.Module]]:
+    """The outermost module lists in which each block runs once, on the very tensor that the one before returned."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) > 1]
+    nested = {inner for outer in lists for block in outer for inner in block.modules()}
+    stacks = [list(stack) for stack in lists if stack not in nested]
+    calls: list[nn.Module] = []
+    chained: set[nn.Module] = set()
+    previous: list[Any] = [None]
+
+    def note(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if any(value is previous[0] for value in (*args[:1], kwargs.get("hidden_states", block))):
+            chained.add(block)
+        calls.append(block)
+        first = output[0] if type(output) is tuple else output
+        previous[0] = first if isinstance(first, Tensor) else None
+
+    with contextlib.ExitStack() as hooks:
+        for block in itertools.chain(*stacks):
+            hooks.enter_context(block.register_forward_hook(note, with_kwargs=True))
+        batch.run(model, **extra)
+    stacks = [s for s in stacks if [call for call in calls if call in s] == s and chained.issuperset(s[1:])]
+    return sorted(stacks, key=lambda stack: calls.index(stack[0]))

@@ -1,0 +1,125 @@
+"""Adding up statistics while the model runs."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from ..config import GRADIENT_STATISTICS
+from ..errors import PruningError
+from ..runtime.running import measuring
+from ..structures.base import Observation, Target
+from .batches import Batch
+from .objective import backward
+
+#: For each target, the names of the statistics to take.
+Wanted = Mapping[Target, Collection[str]]
+Sums = dict[str, dict[str, Tensor]]
+_GRAM_BLOCK = 256
+
+
+def statistic_shapes(target: Target, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+    """The shape of "tokens", which is always counted, and of each named statistic."""
+    if target.kind == "unit":
+        if "covariance" in names:
+            raise PruningError('The "covariance" statistic exists for weights, not for units.')
+        return dict.fromkeys(("tokens", *names), target.shape)
+    matrices, outputs, inputs = target.shape
+    shapes = {
+        "activation": (matrices, inputs),
+        "gradient": (matrices, outputs),
+        "fisher": (matrices, outputs, inputs),
+        "covariance": (matrices, inputs, inputs),
+    }
+    return {"tokens": (matrices,), **{name: shapes[name] for name in names}}
+
+
+class _Accumulator:
+    def __init__(self, target: Target, names: Collection[str]) -> None:
+        device = target.slots()[0].tensor.device
+        self.units = target.kind == "unit"
+        self.sums = {
+            name: torch.zeros(shape, dtype=torch.int64 if name == "tokens" else torch.float32, device=device)
+            for name, shape in statistic_shapes(target, names).items()
+        }
+
+    def __call__(self, seen: Observation) -> Tensor:
+        self._add_inputs(seen.where, seen.read_inputs().float())
+        if not GRADIENT_STATISTICS & self.sums.keys():
+            return seen.node
+        # No weight needs a gradient, so the graph starts here if it has not yet. A copy is safe from in-place steps.
+        node = (seen.node if seen.node.requires_grad else seen.node.detach().requires_grad_()).clone()
+        node.register_hook(functools.partial(self._add_gradient, seen.where, seen.read_inputs, seen.arrange))
+        return node
+
+    def _add_inputs(self, where: slice, x: Tensor) -> None:
+        self.sums["tokens"][where] += x.shape[0 if self.units else 1]
+        if "activation" in self.sums:
+            self.sums["activation"][where] += x.square().sum((0, 2) if self.units else 1)
+        if "covariance" in self.sums:
+            _add_gram(self.sums["covariance"][where], x)
+
+    def _add_gradient(
+        self, where: slice, read_inputs: Callable[[], Tensor], arrange: Callable[[Tensor], Tensor], gradient: Tensor
+    ) -> None:
+        g = arrange(gradient).float()
+        if "gradient" in self.sums:
+            self.sums["gradient"][where] += g.square().sum((0, 2) if self.units else 1)
+        if "fisher" in self.sums and self.units:
+            self.sums["fisher"][where] += (read_inputs() * g).sum(2).square().sum(0)
+        elif "fisher" in self.sums:
+            self.sums["fisher"][where].baddbmm_(g.square().mT, read_inputs().float().square())
+
+    def result(self, name: str) -> dict[str, Tensor]:
+        if "covariance" in self.sums:
+            lower = self.sums["covariance"].tril_()
+            lower += lower.tril(-1).mT
+        if not all(total.isfinite().all() for total in self.sums.values()):
+            raise PruningError(
+                f"Calibration met NaN or infinite values at {name}. If the model is in float16, try bfloat16."
+            )
+        return {statistic: total.cpu() for statistic, total in self.sums.items()}
+
+
+def _add_gram(total: Tensor, x: Tensor) -> None:
+    """Add x'x on and below the diagonal, which is little more than half the work of all of it."""
+    for start in range(0, x.shape[-1], _GRAM_BLOCK):
+        end = start + _GRAM_BLOCK
+        total[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+
+
+@contextlib.contextmanager
+def accumulating(wanted: Wanted) -> Iterator[Sums]:
+    """Watch the targets. The dict is filled when the context ends."""
+    accumulators = {target: _Accumulator(target, names) for target, names in wanted.items()}
+    sums: Sums = {}
+    with contextlib.ExitStack() as stack:
+        for target, accumulator in accumulators.items():
+            stack.enter_context(target.watch(accumulator))
+        yield sums
+    sums.update({target.name: accumulator.result(target.name) for target, accumulator in accumulators.items()})
+
+
+def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: int) -> Sums:
+    """One forward pass over the data and, if a statistic needs gradients, one backward pass."""
+    gradients = any(GRADIENT_STATISTICS & set(names) for names in wanted.values())
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), measuring(model), accumulating(wanted) as sums:
+        for batch in logging.tqdm(batches, desc="Calibrating"):
+            if gradients:
+                backward(model, batch, seed)
+            else:
+                batch.run(model, **skip_logits(model, wanted))
+    return sums
+
+
+def skip_logits(model: Any, wanted: Wanted) -> dict[str, int]:
+    """The argument that spares a language model its output head, unless the head is being watched."""
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        return {}
+    head = model.get_output_embeddings()
+    return {} if any(slot.module is head for target in wanted for slot in target.slots()) else {"logits_to_keep": 1}

@@ -1,0 +1,104 @@
+"""Calibration statistics: saved, loaded, and tied to the model that they were taken from."""
+
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..config import FORMAT_VERSION, check_format_version
+from ..errors import PruningError
+from .collect import Sums, Wanted, statistic_shapes
+
+STATISTICS_NAME = "statistics.safetensors"
+_SAMPLED_VALUES = 4096
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of every parameter's shape and of a sample of its values, the same in fp32 and in bf16."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(repr(tuple(parameter.shape)).encode())
+        if not parameter.is_meta:
+            sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_VALUES | 1]
+            digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@dataclass(repr=False)
+class Statistics:
+    """What `calibrate` measured: `statistics[target_name][statistic_name]` is a sum over tokens."""
+
+    sums: Sums
+    #: The fingerprint of the model.
+    model: str
+
+    def __getitem__(self, target_name: str) -> dict[str, Tensor]:
+        return self.sums[target_name]
+
+    def __repr__(self) -> str:
+        names = sorted({name for sums in self.sums.values() for name in sums})
+        return f"Statistics({len(self.sums)} targets: {', '.join(names)})"
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Write a .safetensors file of this name, or statistics.safetensors in a folder of this name."""
+        file = _file_of(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tensors = {f"{target}/{name}": value for target, sums in self.sums.items() for name, value in sums.items()}
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".partial-") as staging:
+            metadata = {"format_version": str(FORMAT_VERSION), "hf_prune_model": self.model}
+            save_file(tensors, Path(staging, file.name), metadata)
+            Path(staging, file.name).replace(file)
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
+        file = _file_of(path)
+        sums: Sums = {}
+        try:
+            with safe_open(file, framework="pt") as saved:
+                metadata = saved.metadata() or {}
+                if "hf_prune_model" not in metadata:
+                    raise PruningError(f"{file} holds no hf_prune statistics.")
+                check_format_version(metadata, str(file))
+                for key in saved.offset_keys():
+                    target, _, name = key.rpartition("/")
+                    sums.setdefault(target, {})[name] = saved.get_tensor(key).clone()
+        except (SafetensorError, OSError) as error:
+            raise PruningError(f"Cannot read statistics from {file}: {error}") from error
+        return cls(sums, metadata["hf_prune_model"])
+
+    def check(self, model: nn.Module, wanted: Wanted) -> None:
+        """Refuse statistics that are of another model, or lack what is wanted."""
+        if self.model != fingerprint(model):
+            raise PruningError(
+                "These statistics were taken from another model, or from this one with other weights. Calibrate again."
+            )
+        for target, names in wanted.items():
+            for name, shape in statistic_shapes(target, names).items():
+                value = self.sums.get(target.name, {}).get(name)
+                if value is None or value.shape != shape:
+                    raise PruningError(
+                        f"The statistics lack {name!r} for {target.name}. Call calibrate() with this config."
+                    )
+                if not value.isfinite().all():
+                    raise PruningError(f"The statistic {name!r} of {target.name} holds NaN or infinite values.")
+
+
+def _file_of(path: str | os.PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    return path if path.suffix == ".safetensors" else path / STATISTICS_NAME
+
+
+def as_statistics(calibration: object) -> Statistics | None:
+    """Return the statistics that `calibration` is or names, or None if it is data."""
+    if isinstance(calibration, str | os.PathLike) and (
+        os.fspath(calibration).endswith(".safetensors") or os.path.isfile(_file_of(calibration))
+    ):
+        return Statistics.from_pretrained(calibration)
+    return calibration if isinstance(calibration, Statistics) else None

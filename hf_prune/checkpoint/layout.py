@@ -1,0 +1,104 @@
+"""Shapes that the stock config cannot describe: the `quantization_config` entry of a compact checkpoint."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .. import internals
+from ..config import FORMAT_VERSION, check_format_version
+from ..errors import PruningError
+from ..runtime.experts import CompactExperts, is_experts
+from ..structures import layers
+from ..structures.base import Slot
+from ..structures.experts import ExpertAtoms
+from . import bitmask
+from .record import stored_name
+
+NAME = "hf_prune"
+
+
+class CompactLayout(QuantizationConfigMixin):
+    """transformers lets a plugin change modules before their weights load only if it poses as a quantizer.
+
+    Args:
+        experts: For each compact layer of experts, the width of each expert.
+        shapes: For each tensor of a layer that lost units, its shape.
+        bitmasks: The tensors that are stored as a bitmask and values.
+    """
+
+    def __init__(self, **saved: Any) -> None:
+        check_format_version(saved, "This checkpoint")
+        self.quant_method = NAME
+        self.format_version = FORMAT_VERSION
+        self.experts: dict[str, list[int]] = saved.get("experts", {})
+        self.shapes: dict[str, list[int]] = saved.get("shapes", {})
+        self.bitmasks: list[str] = saved.get("bitmasks", [])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompactLayout) and vars(self) == vars(other)
+
+
+def read_layout(model: Any) -> CompactLayout | None:
+    layout = getattr(getattr(model, "config", None), "quantization_config", None)
+    return layout if isinstance(layout, CompactLayout) else None
+
+
+def extend_layout(model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[Slot] = ()) -> None:
+    """Note the model's compact experts, and these tensors, so that `save_pretrained` writes a loadable checkpoint."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    layout = copy.deepcopy(read_layout(model)) or CompactLayout(format_version=FORMAT_VERSION)
+    names = {module: stored_name(model, name) for name, module in layers.walk(model)}
+    layout.experts = {name: list(m.widths) for m, name in names.items() if isinstance(m, CompactExperts)}
+    layout.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in resized})
+    layout.bitmasks = sorted({*layout.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
+    model.config.quantization_config = layout
+    prepare_for_saving(model)
+
+
+def prepare_for_saving(model: Any) -> None:
+    # Without hf_prune, an unknown quantization method only warns and leaves random weights. This key raises.
+    model.config.experts_implementation = NAME
+    internals.set_weight_conversions(model, bitmask_conversions(model))
+
+
+def bitmask_conversions(model: Any) -> list[Any]:
+    packed = set(model.config.quantization_config.bitmasks)
+    return [
+        bitmask.converter(key, list(tensor.shape), model.base_model_prefix)
+        for name, tensor in model.named_parameters()
+        if (key := stored_name(model, name)) in packed
+    ]
+
+
+def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
+    """Give a freshly built model the checkpoint's shapes. Layers of a head that the model lacks are passed over."""
+    modules = {stored_name(model, name): (name, module) for name, module in model.named_modules()}
+    for key, widths in layout.experts.items():
+        if key not in modules or not is_experts(modules[key][1]):
+            raise PruningError(f"The checkpoint has compact experts at {key}, and the model has no experts there.")
+        target = ExpertAtoms(*modules[key])
+        _check_sizes(key, widths, target.widths)
+        target.reserve(model, widths)
+    for key, shape in layout.shapes.items():
+        module_key, _, attribute = key.rpartition(".")
+        if module_key in modules:
+            module = modules[module_key][1]
+            tensor = module.state_dict().get(attribute)
+            if tensor is None or not isinstance(module, layers.LAYERS + layers.BATCH_NORMS):
+                raise PruningError(f"The checkpoint resizes {key}, which is not a tensor of a layer or a batch norm.")
+            _check_sizes(key, shape, list(tensor.shape))
+            layers.resize(module, {attribute: tensor.new_empty(shape)})
+
+
+def _check_sizes(name: str, sizes: Any, limits: list[int]) -> None:
+    if not (
+        isinstance(sizes, list)
+        and len(sizes) == len(limits)
+        and all(type(size) is int and 0 < size <= limit for size, limit in zip(sizes, limits, strict=True))
+    ):
+        raise PruningError(f"The checkpoint's config gives {name} the sizes {sizes!s:.80}, not within {limits!s:.80}.")

@@ -1,0 +1,83 @@
+"""The plugin that lets plain `from_pretrained` load compact checkpoints: exactly, or not at all."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+
+from .. import internals
+from ..errors import PruningError
+from ..structures.zeros import keep_zeros
+from . import bitmask
+from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, prepare_for_saving
+from .record import stored_name
+
+register_quantization_config(NAME)(CompactLayout)
+
+
+@register_quantizer(NAME)
+class CompactLoader(HfQuantizer):
+    requires_calibration = True
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        internals.drop_experts_implementation(config, NAME)
+        return config
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        apply_layout(model, self.quantization_config)
+        if checkpoint_files:
+            _check_tensors(model, _read_shapes(model, checkpoint_files), self.quantization_config)
+
+    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> list[Any]:
+        """A compact checkpoint has the model's own names, so none of the family's conversions applies."""
+        return bitmask_conversions(model)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        internals.clear_quantized_flags(model)
+        prepare_for_saving(model)
+        for name, tensor in model.named_parameters():
+            if stored_name(model, name) in self.quantization_config.bitmasks and not tensor.is_meta:
+                owner, _dot, attribute = name.rpartition(".")
+                keep_zeros(model.get_submodule(owner), attribute)
+        return model
+
+
+def _read_shapes(model: Any, files: Sequence[str]) -> dict[str, list[int]]:
+    shapes = {}
+    for file in files:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                for name in tensors.offset_keys():
+                    key = name.removeprefix(f"{model.base_model_prefix}.")
+                    shapes[key] = tensors.get_slice(name).get_shape()
+        except (SafetensorError, OSError) as error:
+            raise PruningError(f"Cannot read {file}, which may be cut short: {error}") from error
+    return shapes
+
+
+def _check_tensors(model: Any, saved: dict[str, list[int]], layout: CompactLayout) -> None:
+    """transformers would fill a missing tensor with random values. Only a new head may be missing."""
+    same_head = type(model).__name__ in (model.config.architectures or [type(model).__name__])
+    body = {id(tensor) for tensor in model.base_model.state_dict(keep_vars=True).values()}
+    tied = {stored_name(model, a): stored_name(model, b) for a, b in model.all_tied_weights_keys.items()}
+    tied |= {source: name for name, source in tied.items() if name in saved}
+    optional = internals.optional_key_patterns(model)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        key = name.removeprefix(f"{model.base_model_prefix}.")
+        expected = {key: list(tensor.shape)}
+        if key in layout.bitmasks:
+            expected = {key: saved.get(key, [-1])[:1], key + bitmask.SUFFIX: [-(-tensor.numel() // 8)]}
+        for stored, shape in expected.items():
+            if stored in saved:
+                if saved[stored] != shape and id(tensor) in body:
+                    raise PruningError(f"The checkpoint's {stored} is {saved[stored]}, and its config implies {shape}.")
+            elif (same_head or id(tensor) in body) and not (
+                tied.get(key) in saved or any(re.search(pattern, name) for pattern in optional)
+            ):
+                raise PruningError(f"The checkpoint lacks the tensor {stored}.")

@@ -1,0 +1,247 @@
+"""The base of every method's config, and the registry of methods."""
+
+import dataclasses
+import json
+import numbers
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from .errors import PruningError, suggest
+
+FORMAT_VERSION = 1
+CONFIG_NAME = "pruning_config.json"
+GRADIENT_STATISTICS = frozenset({"gradient", "fisher"})
+STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance"}
+
+
+def check_format_version(saved: Mapping[str, Any], what: str) -> None:
+    """Refuse a file that this release cannot read whole."""
+    version = saved.get("format_version")
+    if str(version) != str(FORMAT_VERSION):
+        raise PruningError(
+            f"{what} has format version {version!r}, and this hf_prune reads version {FORMAT_VERSION}. "
+            "If a newer release wrote it, upgrade hf_prune."
+        )
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise PruningError(f"{name} must be one of {sorted(choices)}, not {value!r}.{suggest(value, choices)}")
+
+
+def check_integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise PruningError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise PruningError(f"{name} must be a fraction in [0, 1), such as 0.25 for 25%, not {value!r}.")
+    return float(value)
+
+
+def check_keys(what: str, given: Collection[str], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise PruningError(f"{what} has no setting {key!r}.{suggest(key, known)}")
+
+
+@dataclass(kw_only=True)
+class PruningConfig:
+    """What to remove, and how to store the rest. Each method subclasses this.
+
+    Args:
+        sparsity: Fraction of the targets to remove, in [0, 1). N:M implies it.
+        structure: "weight", an N:M pattern such as "2:4" (N kept), or "unit".
+        group_size: Units go in groups of this many. Default: 64 in experts, else 1.
+        min_units: Each expert or layer keeps at least this many units. Default: one group.
+        scope: "global" ranking, or the same share of each "layer".
+        layout: "compact", "portable" or "masked".
+        refit: Refit the layer after removed MLP units or filters by least squares. Needs calibration data.
+        target_modules: Names that modules end with, or one regular expression for the whole name.
+        exclude_modules: The same, for modules to spare.
+        seed: Same seed, same result.
+        calibration_samples: How many chunks of text to draw.
+        calibration_length: Tokens in each chunk.
+        calibration_batch_size: Samples in each forward pass. Default: about 1,024 tokens, or 8 images or clips.
+    """
+
+    #: The structures that the method can score: any of "weight", "N:M" and "unit".
+    structures: ClassVar[tuple[str, ...]] = ("weight", "N:M", "unit")
+    #: The statistics that its scoring function reads: any of "activation", "gradient", "fisher" and "covariance".
+    statistics: ClassVar[tuple[str, ...]] = ()
+
+    sparsity: float | None = None
+    structure: str = "weight"
+    group_size: int | None = None
+    min_units: int | None = None
+    scope: str | None = None
+    layout: str | None = None
+    refit: bool = False
+    target_modules: str | Sequence[str] | None = None
+    exclude_modules: str | Sequence[str] | None = None
+    seed: int = 0
+    calibration_samples: int = 64
+    calibration_length: int = 512
+    calibration_batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check_structure()
+        if self.sparsity is not None or self.needs_sparsity():
+            self.sparsity = check_fraction("sparsity", self.sparsity)
+        if self.layout is None:
+            self.layout = "compact" if self.structure == "unit" else "masked"
+        check_choice("layout", self.layout, ("compact", "portable", "masked"))
+        if self.scope is None:
+            self.scope = "layer" if self.one_width or self.pattern else self.default_scope()
+        check_choice("scope", self.scope, ("global", "layer"))
+        if self.one_width and self.scope == "global":
+            raise PruningError('layout="portable" keeps one width, so it cannot rank globally. Leave scope unset.')
+        for name in ("group_size", "min_units", "calibration_batch_size"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check_integer(name, getattr(self, name), 1))
+        for name, minimum in (("seed", 0), ("calibration_samples", 1), ("calibration_length", 2)):
+            setattr(self, name, check_integer(name, getattr(self, name), minimum))
+        if self.structure != "unit" and ((self.group_size or 1) > 1 or self.min_units):
+            raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
+        if not isinstance(self.refit, bool):
+            raise PruningError(f"refit must be True or False, not {self.refit!r}.")
+        self.target_modules = _check_patterns("target_modules", self.target_modules)
+        self.exclude_modules = _check_patterns("exclude_modules", self.exclude_modules)
+
+    def _check_structure(self) -> None:
+        pattern = self.pattern
+        check_choice(f"{type(self).__name__}'s structure", "N:M" if pattern else self.structure, self.structures)
+        if self.structure == "N:M" or (pattern and not 0 < pattern[0] < pattern[1]):
+            raise PruningError(f'N:M keeps N of every M weights, with 0 < N < M, as in "2:4". Got {self.structure!r}.')
+        if pattern:
+            implied = 1 - pattern[0] / pattern[1]
+            if self.sparsity is not None and abs(check_fraction("sparsity", self.sparsity) - implied) > 5e-3:
+                raise PruningError(f"{self.structure} removes {implied:.4g} of the weights, not {self.sparsity}.")
+            self.sparsity = implied
+
+    def needs_sparsity(self) -> bool:
+        """Whether `sparsity` must be given."""
+        return True
+
+    def default_scope(self) -> str:
+        """The scope that suits the method."""
+        return "global"
+
+    @property
+    def pattern(self) -> tuple[int, int] | None:
+        """N and M, if the structure is N:M."""
+        match = re.fullmatch(r"([0-9]+):([0-9]+)", str(self.structure))
+        return (int(match[1]), int(match[2])) if match else None
+
+    @property
+    def one_width(self) -> bool:
+        """Whether all experts and layers must keep the same number of units."""
+        return self.structure == "unit" and self.layout == "portable"
+
+    @property
+    def method(self) -> str:
+        """The name that the method is registered under."""
+        return method_of(self).name
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"method": self.method, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build the config of the method that `values["method"]` names."""
+        settings = dict(values)
+        name = settings.pop("method", None)
+        check_choice("method", name, METHODS)
+        config_class = METHODS[name].config_class
+        if not issubclass(config_class, cls):
+            raise PruningError(f"This is a {config_class.__name__}, not a {cls.__name__}.")
+        check_keys(config_class.__name__, settings, [field.name for field in dataclasses.fields(config_class)])
+        return config_class(**settings)
+
+    def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.to_dict()}, indent=2) + "\n"
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        Path(directory, CONFIG_NAME).write_text(text, encoding="utf-8")
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **hub_options: Any) -> Self:
+        """Read a saved config from a folder or a Hub repository."""
+        from transformers.utils import cached_file
+
+        path = cached_file(name_or_path, CONFIG_NAME, **hub_options)
+        try:
+            values = dict(json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise PruningError(f"{path} is not a JSON object: {error}") from error
+        check_format_version(values, str(path))
+        del values["format_version"]
+        return cls.from_dict(values)
+
+
+def _check_patterns(name: str, value: Any) -> str | list[str] | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        try:
+            re.compile(value)
+        except re.error as error:
+            raise PruningError(f"{name}={value!r} is not a regular expression: {error}.") from error
+        return value
+    if not isinstance(value, list | tuple | set) or not all(isinstance(item, str) for item in value):
+        raise PruningError(f"{name} must be a list of module names or one regular expression, not {value!r}.")
+    return sorted(value)
+
+
+#: `score(target, statistics, config)`: a tensor of `target.shape`. The lowest scores go first.
+Score = Callable[[Any, Mapping[str, Tensor], Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    config_class: type[PruningConfig]
+    score: Score
+    #: The function returns pruned, updated weights in place of scores, and runs block by block.
+    solves: bool = False
+
+
+METHODS: dict[str, Method] = {}
+
+
+def register_method(name: str, config_class: type[PruningConfig], *, solves: bool = False) -> Callable[[Score], Score]:
+    """Add a method. Use it as a decorator on the scoring function; `docs/extending.md` has an example.
+
+    With `solves=True` the function picks the zeros itself, and returns the new weights.
+    """
+    if not (isinstance(config_class, type) and issubclass(config_class, PruningConfig)):
+        raise PruningError(f"A method's config must be a subclass of PruningConfig, not {config_class!r}.")
+    for statistic in config_class.statistics:
+        check_choice(f"Each of {config_class.__name__}.statistics", statistic, STATISTICS)
+
+    def register(score: Score) -> Score:
+        for method in METHODS.values():
+            if method.name == name or method.config_class is config_class:
+                raise PruningError(f"{method.name!r} is already registered, with {method.config_class.__name__}.")
+        METHODS[name] = Method(name, config_class, score, solves)
+        return score
+
+    return register
+
+
+def method_of(config: PruningConfig) -> Method:
+    """Return the registered method of a config's class, or of its nearest registered base."""
+    by_class: dict[type, Method] = {method.config_class: method for method in METHODS.values()}
+    for base in type(config).__mro__:
+        if base in by_class:
+            return by_class[base]
+    raise PruningError(
+        f"Expected the config of a registered method, such as FisherConfig, not a {type(config).__name__}."
+    )

@@ -1,0 +1,56 @@
+"""Tokens per second, with the contenders taking turns so that drift in the machine hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.running import eval_mode, input_device
+
+
+@dataclass
+class Speed:
+    """Tokens per second."""
+
+    decode: float
+    prefill: float
+
+
+def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Time each function `rounds` times, in turns. Warm them up first."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def compare_speed(models: Mapping[str, Any], prompts: Tensor, new_tokens: int = 32, rounds: int = 3) -> dict[str, Speed]:
+    """Time a plain forward pass over `prompts`, and greedy `generate` at batch 1 from a prompt of one token."""
+
+    @torch.no_grad()
+    def prefill(model: Any, ids: Tensor) -> None:
+        with eval_mode(model):
+            model(ids.to(input_device(model)))
+
+    def decode(model: Any, count: int) -> None:
+        ids = prompts[:1, :1].to(input_device(model))
+        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
+        with eval_mode(model):
+            model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+    for model in models.values():
+        decode(model, new_tokens)
+        prefill(model, prompts[:1, :32])
+    decoding = median_seconds({name: partial(decode, model, new_tokens) for name, model in models.items()}, rounds)
+    prefilling = median_seconds({name: partial(prefill, model, prompts) for name, model in models.items()}, rounds)
+    return {name: Speed(new_tokens / decoding[name], prompts.numel() / prefilling[name]) for name in models}

@@ -1,0 +1,20 @@
+"""Random scores: the control that any method must beat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..config import PruningConfig, register_method
+from ..structures.base import Target
+
+
+@dataclass(kw_only=True)
+class RandomConfig(PruningConfig):
+    """Removes as much as another method would, under the same rules, chosen by `seed`."""
+
+
+@register_method("random", RandomConfig)
+def score(target: Target, statistics: Mapping[str, Tensor], config: RandomConfig) -> Tensor:
+    return torch.rand(target.shape)

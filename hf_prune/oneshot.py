@@ -1,0 +1,153 @@
+"""One-shot pruning, step by step: statistics, scores, a plan, repair, and the change itself."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .applying import apply_plan, check_layout, note_pruning
+from .calibration import coverage
+from .calibration.batches import Batch, load_batches
+from .calibration.blockwise import collect_by_block
+from .calibration.collect import Sums, Wanted, collect
+from .calibration.objective import add_decoder_inputs
+from .calibration.statistics import Statistics, as_statistics, fingerprint
+from .checkpoint.record import original_sizes
+from .config import GRADIENT_STATISTICS, PruningConfig, method_of
+from .planning import Budget, Plan, run_method
+from .runtime.running import measuring
+from .structures.base import Target
+from .structures.dense import DenseUnits
+from .structures.experts import ExpertAtoms
+from .structures.find import find_targets
+from .structures.refit import refitted_weights
+
+
+class OneShot:
+    """One config on one model. Building it refuses whatever can be refused without data."""
+
+    def __init__(self, model: nn.Module, config: PruningConfig, calibration: Any, tokenizer: Any) -> None:
+        self.model, self.config, self.method = model, config, method_of(config)
+        self.targets = find_targets(model, config)
+        self.budget = Budget(self.targets, config, original_sizes(model, self.targets))
+        check_layout(model, self.targets, self.budget)
+        self.for_scores: Wanted = dict.fromkeys(self.targets, config.statistics) if config.statistics else {}
+        self.refitted = {t.consumer.name: t for t in self.targets if config.refit and isinstance(t, DenseUnits)}
+        self.for_refit: Wanted = {target.consumer: ("covariance",) for target in self.refitted.values()}
+        self.calibration, self.tokenizer = calibration, tokenizer
+        self.saved = as_statistics(calibration) if self.for_scores or self.for_refit else None
+        if self.saved:
+            self.saved.check(model, {**self.for_scores, **self.for_refit})
+
+    @functools.cached_property
+    def batches(self) -> list[Batch]:
+        batches = load_batches(self.model, self.config, self.calibration, self.tokenizer)
+        with measuring(self.model):
+            add_decoder_inputs(self.model, batches)
+        return batches
+
+    def statistics(self) -> Statistics:
+        """All that this config needs, and for units all that the same passes give, to serve other methods too."""
+        wanted = {**self.for_scores, **self.for_refit}
+        if self.config.structure == "unit" and GRADIENT_STATISTICS & set(self.config.statistics):
+            wanted |= dict.fromkeys(self.targets, ("activation", *GRADIENT_STATISTICS))
+        sums = self._collect(wanted)
+        self._tokens(sums)
+        return Statistics(sums, fingerprint(self.model))
+
+    def prune(self) -> None:
+        if not any(pool.count for pool in self.budget.pools):
+            note_pruning(self.model, self.targets, self.config)
+            return
+        with _undone_on_error() as old_values:
+            if self.method.solves:
+                plan, shares = self._solve(old_values), {}
+            else:
+                sums = self._collect(self.for_scores)
+                tokens = self._tokens(sums)
+                plan = self._select(sums, tokens)
+                shares = self._active_shares(plan, tokens)
+                self._refit(plan)
+        note_pruning(self.model, self.targets, self.config, shares)
+        apply_plan(self.model, self.targets, plan, self.config.layout)
+
+    def _collect(self, wanted: Wanted) -> Sums:
+        if self.saved or not wanted:
+            return self.saved.sums if self.saved else {}
+        return collect(self.model, wanted, self.batches, self.config.seed)
+
+    def _collect_by_block(self, wanted: Wanted, changes: bool) -> Iterator[Sums]:
+        if self.saved or not wanted:
+            yield {target.name: self.saved[target.name] for target in wanted if self.saved}
+        else:
+            yield from collect_by_block(self.model, wanted, self.batches, changes)
+
+    def _tokens(self, sums: Sums) -> dict[str, list[int]]:
+        tokens = {target.name: coverage.expert_tokens(target, sums[target.name]) for target in self.for_scores}
+        coverage.warn_of_poor_coverage(tokens)
+        return tokens
+
+    def _select(self, sums: Sums, tokens: Mapping[str, Sequence[int]]) -> Plan:
+        def raw(target: Target) -> Tensor:
+            return run_method(self.method.score, target, sums.get(target.name, {}), self.config)
+
+        if all(all(counts) for counts in tokens.values()):
+            scorer = raw
+        else:
+            seen = [coverage.quantiles(raw(target)) for target in self.targets if any(tokens[target.name])]
+            typical = torch.stack(seen).mean(0) if seen else torch.linspace(0, 1, 2)
+
+            def scorer(target: Target) -> Tensor:
+                return coverage.fill_unseen(target, raw(target), tokens[target.name], typical)
+
+        # Selection asks three times. One layer's scores are worth keeping; the whole model's would be too large.
+        return self.budget.select(functools.lru_cache(maxsize=1)(scorer))
+
+    def _solve(self, old_values: list[tuple[Tensor, Tensor]]) -> Plan:
+        by_name = {target.name: target for target in self.targets}
+        all_tokens: Sums = {}
+        for sums in self._collect_by_block(self.for_scores, changes=True):
+            for name, statistics in sums.items():
+                target = by_name[name]
+                solved = run_method(self.method.score, target, statistics, self.config)
+                old_values.append((target.slot.tensor, target.assign(solved)))
+                all_tokens[name] = {"tokens": statistics["tokens"]}
+        self._tokens(all_tokens)
+        return {target.name: target.alive() for target in self.targets}
+
+    def _refit(self, plan: Plan) -> None:
+        """Every fit sees the unpruned model's activations, so saved statistics give the same result as data."""
+        fits = [
+            (target.consumer, refitted_weights(target, sums[name], plan[target.name]).to(target.consumer.weight.dtype))
+            for sums in self._collect_by_block(self.for_refit, changes=False)
+            for name, target in self.refitted.items()
+            if name in sums
+        ]
+        for consumer, weights in fits:
+            consumer.assign(weights)
+
+    def _active_shares(self, plan: Plan, tokens: Mapping[str, Sequence[int]]) -> dict[str, float]:
+        """For each compact layer of experts, the share of its work per token that is left, under the seen routing."""
+        shares = {}
+        for target in self.targets:
+            if isinstance(target, ExpertAtoms) and self.config.layout == "compact" and any(tokens.get(target.name, ())):
+                usage = torch.tensor(tokens[target.name]).repeat_interleave(torch.tensor(target.widths))
+                shares[target.name] = float(usage[plan[target.name]].sum() / usage.sum())
+        return shares
+
+
+@contextlib.contextmanager
+def _undone_on_error() -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Yield a list for (parameter, old values) pairs, which are put back after an error or Ctrl-C."""
+    old_values: list[tuple[Tensor, Tensor]] = []
+    try:
+        yield old_values
+    except BaseException:
+        for parameter, values in old_values:
+            parameter.data = values
+        raise
+    finally:
+        old_values.clear()

@@ -1,0 +1,1 @@
+"""Modules and kernels that run pruned shapes."""

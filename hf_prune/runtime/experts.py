@@ -1,0 +1,127 @@
+"""A layer of experts whose widths differ, and access to stock layers in the same terms."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from .expert_loop import ExpertObserver, run_experts
+from .matmul import is_emulated
+
+_STOCK_FLAGS = {
+    "has_gate": True,
+    "has_bias": False,
+    "is_transposed": False,
+    "is_concatenated": True,
+    "has_post_expert_norm": False,
+}
+#: Up to this many tokens per expert, on average, streaming the weights beats a matrix product,
+_DECODE_TOKENS = 4
+#: and up to this many where the product would have to widen the weights first.
+_DECODE_TOKENS_EMULATED = 32
+
+
+class CompactExperts(nn.Module):
+    """Experts packed end to end, a row for each atom.
+
+    `gate_up_proj`, [2 x atoms, hidden], holds each expert's gate rows and then its up rows.
+    `down_proj`, [atoms, hidden], holds the columns of each expert's down projection as rows.
+    """
+
+    def __init__(self, gate_up: Tensor, down: Tensor, widths: Sequence[int], gate: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(gate_up)
+        self.down_proj = nn.Parameter(down)
+        self.widths = tuple(widths)
+        self.num_experts = len(self.widths)
+        self.gate = gate
+        self._starts = np.cumsum((0, *self.widths))
+
+    def extra_repr(self) -> str:
+        return f"experts={self.num_experts}, widths={min(self.widths)}..{max(self.widths)}, atoms={sum(self.widths)}"
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self._is_cpu_decode(hidden_states, top_k_index):
+            from .cpu_kernels import decode  # numba takes a while to import
+
+            weights = self.gate_up_proj, self.down_proj
+            return decode(hidden_states, top_k_index, top_k_weights, *weights, self._starts, max(self.widths), self.gate)
+        return loop_forward(self, hidden_states, top_k_index, top_k_weights)
+
+    def _is_cpu_decode(self, hidden: Tensor, top_k_index: Tensor) -> bool:
+        limit = _DECODE_TOKENS_EMULATED if is_emulated(self.down_proj) else _DECODE_TOKENS
+        return (
+            hidden.is_cpu
+            and 0 < top_k_index.numel() <= limit * self.num_experts
+            and self.down_proj.dtype in (torch.bfloat16, torch.float32)
+            and hidden.shape[1:] == self.down_proj.shape[1:]
+            and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        )
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether the module is a layer of fused experts, stock or compact."""
+    return isinstance(module, CompactExperts) or all(hasattr(module, flag) for flag in ("has_gate", "is_transposed"))
+
+
+def unsupported_layout(module: Any) -> str | None:
+    """Say how a layer of fused experts departs from the default layout, if it does."""
+    for flag, default in _STOCK_FLAGS.items():
+        if getattr(module, flag, default) != default:
+            return f"its experts have {flag}={not default}, and only the default fused layout is supported"
+    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith("_gate")}
+    if names != {"gate_up_proj", "down_proj"}:
+        return f"its experts hold {sorted(names)}, not just gate_up_proj and down_proj"
+    return None
+
+
+def split_experts(module: Any, gate_up: Tensor, down: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """View tensors shaped like the module's two weights as one [2 x width, hidden] and [width, hidden] per expert."""
+    if isinstance(module, CompactExperts):
+        return gate_up.split([2 * width for width in module.widths]), down.split(list(module.widths))
+    return gate_up.unbind(), down.mT.unbind()
+
+
+def gate_of(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    return module.gate if isinstance(module, CompactExperts) else internals.gate_function(module)
+
+
+def loop_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, observe: ExpertObserver | None = None
+) -> Tensor:
+    """Run a stock or compact layer of experts by the reference forward."""
+    gate_up, down = split_experts(module, module.gate_up_proj, module.down_proj)
+    return run_experts(hidden_states, top_k_index, top_k_weights, gate_up, down, gate_of(module), observe)
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Within this context, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
+    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    previous = vars(module).get(slot)
+    vars(module)[slot] = forward
+    try:
+        yield
+    finally:
+        del vars(module)[slot]
+        if previous is not None:
+            vars(module)[slot] = previous
+
+
+@contextlib.contextmanager
+def looped(module: nn.Module, observe: ExpertObserver | None = None) -> Iterator[None]:
+    """Within this context the layer runs by the reference forward, and calls `observe`. Contexts nest."""
+    outer = getattr(vars(module).get("_old_forward", module.forward), "keywords", {}).get("observe")
+
+    def both(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
+        for observer in filter(None, (outer, observe)):
+            node = observer(expert, site, inputs, node)
+        return node
+
+    with replaced_forward(module, functools.partial(loop_forward, module, observe=both)):
+        yield

@@ -1,0 +1,72 @@
+"""Half-precision products on CPUs that have no instructions for them.
+
+There, torch's bf16 and fp16 matrix products are many times slower than widening the operands to fp32 first.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
+_WIDENED_WHOLE = (functional.scaled_dot_product_attention, torch.matmul, torch.addmm, torch.conv1d, torch.conv2d)
+
+
+@functools.cache
+def _cpu_lacks(dtype: torch.dtype) -> bool:
+    return dtype in _CPU_FEATURES and not any(torch.cpu.get_capabilities().get(name) for name in _CPU_FEATURES[dtype])
+
+
+def is_emulated(tensor: Tensor) -> bool:
+    """Whether the tensor's device lacks instructions for products in its dtype."""
+    return tensor.is_cpu and _cpu_lacks(tensor.dtype)
+
+
+class _WideProduct(torch.autograd.Function):
+    """`x @ matrix` in fp32, keeping only the narrow operands for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrix)
+        return (x.float() @ matrix.float()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, matrix = ctx.saved_tensors
+        grad = grad.float()
+        grad_x = grad @ matrix.float().T if ctx.needs_input_grad[0] else None
+        grad_matrix = None if x is None else x.float().reshape(-1, x.shape[-1]).T @ grad.reshape(-1, grad.shape[-1])
+        return grad_x, grad_matrix
+
+
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`, by the faster route for the device."""
+    return _WideProduct.apply(x, matrix) if is_emulated(matrix) else x @ matrix
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    output = product(input, weight.T)
+    return output if bias is None else output + bias
+
+
+class WideProducts(TorchFunctionMode):
+    """Within this context, and in this thread alone, a model's emulated products run in fp32."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.linear and len(args) > 1 and is_emulated(args[1]):
+            return _linear(*args, **kwargs)
+        if func in _WIDENED_WHOLE and args and is_emulated(args[0]):
+            dtype = args[0].dtype
+
+            def widen(value: Any) -> Any:
+                return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
+
+            return func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(dtype)
+        return func(*args, **kwargs)

@@ -1,0 +1,44 @@
+"""Running a user's model for measurement, and leaving it as it was."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from .experts import is_experts, looped, unsupported_layout
+from .matmul import WideProducts, is_emulated
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode, then give each module back its own mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextlib.contextmanager
+def measuring(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no weight gradients, with fp32 products where the CPU would emulate the model's dtype."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(eval_mode(model))
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        if any(is_emulated(parameter) for parameter in model.parameters()):
+            stack.enter_context(WideProducts())
+            for module in model.modules():
+                if is_experts(module) and not unsupported_layout(module):
+                    stack.enter_context(looped(module))
+        yield
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where the model takes its inputs."""
+    device = next(model.parameters()).device
+    return torch.device("cpu") if device.type == "meta" else device

@@ -1,0 +1,150 @@
+"""From a model and a config to the list of targets."""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..config import PruningConfig
+from ..errors import PruningError, suggest
+from ..runtime.experts import CompactExperts, is_experts, unsupported_layout
+from . import layers
+from .base import Target
+from .chains import find_chains
+from .experts import ExpertAtoms
+from .mlps import find_mlps
+from .weights import ExpertWeightTarget, WeightTarget
+
+_SPARED = re.compile(r"embed|shared_(expert|mlp)|router")
+
+
+def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
+    """Return what the config asks to prune, or refuse it."""
+    if getattr(model, "is_quantized", False):
+        raise PruningError("The model is quantized. Prune the plain model, then quantize it.")
+    found = candidates(model, "unit" if config.structure == "unit" else "weight")
+    targets = [target for target in found if target.default]
+    if config.target_modules is not None:
+        chosen: set[Target] = set()
+        for hits in _matches(found, config.target_modules, "target_modules", model):
+            named = [target for target, directly in hits if directly]
+            within = [target for target, _ in hits]
+            chosen.update(named or [target for target in within if target.default] or within)
+        targets = [target for target in found if target in chosen]
+    for hits in _matches(found, config.exclude_modules, "exclude_modules", model):
+        excluded = {target for target, _ in hits}
+        targets = [target for target in targets if target not in excluded]
+    if not targets:
+        reason = next((f" {t.name}, for one, cannot be pruned: {t.refusal}." for t in found if t.refusal), "")
+        raise PruningError(f"Nothing in this model is left to prune with structure={config.structure!r}.{reason}")
+    shared = _shared_parameters(model)
+    for target in targets:
+        if problem := _problem(target, config, shared):
+            raise PruningError(f"Cannot prune {target.name}: {problem}. exclude_modules can spare it.")
+    return targets
+
+
+def candidates(model: nn.Module, kind: str) -> list[Target]:
+    """Every target of one kind, "unit" or "weight", those that are spared by default included."""
+    modules = dict(layers.walk(model))
+    found = list(_unit_candidates(model, modules) if kind == "unit" else _weight_candidates(model, modules))
+    return found + list(_unknown_experts(modules))
+
+
+def _unit_candidates(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[Target]:
+    experts = [ExpertAtoms(name, module) for name, module in modules.items() if is_experts(module)]
+    # transformers is consistent in its names. Other code is traced, for there `fc1` and `fc2` prove nothing.
+    library = {name: module for name, module in modules.items() if _is_library_code(name, modules)}
+    mlps = list(find_mlps(library))
+    for mlp in mlps:
+        mlp.default = not experts and not _SPARED.search(mlp.name) and not _in_head(model, mlp.name)
+    yield from (*experts, *mlps)
+    if not experts and not mlps:
+        yield from find_chains("", model)
+
+
+def _is_library_code(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether the module, or one around it, is a transformers model or comes from one."""
+    return any(
+        type(modules[parent]).__module__.startswith(("transformers.", "transformers_modules."))
+        for parent in ("", *_lineage(name))
+    )
+
+
+def _weight_candidates(model: nn.Module, modules: Mapping[str, Any]) -> Iterator[Target]:
+    layer_names = [name for name, module in modules.items() if isinstance(module, layers.LAYERS)]
+    spared = {module.weight for module in modules.values() if isinstance(module, nn.Embedding)}
+    if isinstance(model, PreTrainedModel) and (head := model.get_output_embeddings()) is not None:
+        spared.add(head.weight)
+    elif len(layer_names) > 1 and not _is_library_code(layer_names[-1], modules):
+        spared.add(modules[layer_names[-1]].weight)
+    for name, module in modules.items():
+        if isinstance(module, layers.LAYERS):
+            beside_experts = hasattr(modules[name.rpartition(".")[0]], "experts") and "gate" in name.rpartition(".")[2]
+            spare = module.weight in spared or _SPARED.search(name) or beside_experts or _in_head(model, name)
+            yield WeightTarget(name, module, default=not spare)
+        elif is_experts(module):
+            refusal = unsupported_layout(module)
+            if isinstance(module, CompactExperts):
+                refusal = "single weights cannot be pruned in compact experts. Prune the weights first, then the atoms"
+            for attribute in ("gate_up_proj", "down_proj"):
+                yield ExpertWeightTarget(name, module, attribute, refusal=refusal)
+
+
+def _unknown_experts(modules: Mapping[str, nn.Module]) -> Iterator[Target]:
+    """Experts in a layout of their own must be refused, for skipping them would leave most of the model alone."""
+    for name, module in modules.items():
+        known = is_experts(module) or any(isinstance(child, layers.LAYERS) for child in module.modules())
+        if "expert" in type(module).__name__.lower() and not known and list(module.parameters(recurse=False)):
+            yield WeightTarget(name, module, refusal=f"{type(module).__name__} holds experts in a layout of its own")
+
+
+def _in_head(model: nn.Module, name: str) -> bool:
+    prefix = getattr(model, "base_model_prefix", "")
+    return hasattr(model, prefix) and name.partition(".")[0] != prefix
+
+
+def _lineage(name: str) -> list[str]:
+    """The name and those of its ancestors, the root left out."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+
+
+def _matches(
+    targets: Sequence[Target], patterns: str | Sequence[str] | None, setting: str, model: nn.Module
+) -> Iterator[list[tuple[Target, bool]]]:
+    """For each pattern: the targets that it names (True) and those inside a module that it names (False)."""
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or []:
+        matches = re.compile(pattern if isinstance(patterns, str) else rf"(.*\.)?{re.escape(pattern)}").fullmatch
+        hits = [
+            (target, any(map(matches, target.modules)))
+            for target in targets
+            if any(matches(name) for module in target.modules for name in _lineage(module))
+        ]
+        names = [name for name, _ in layers.walk(model)]
+        if not hits and (setting == "target_modules" or not any(map(matches, names))):
+            known = {name.split(".", depth)[-1] for t in targets for name in t.modules for depth in range(8)}
+            hint = " A string is a regular expression for the whole name." if isinstance(patterns, str) else ""
+            raise PruningError(f"{setting}: {pattern!r} matches nothing that can be pruned.{suggest(pattern, known)}{hint}")
+        yield hits
+
+
+def _shared_parameters(model: nn.Module) -> set[int]:
+    counts = collections.Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    return {key for key, count in counts.items() if count > 1}
+
+
+def _problem(target: Target, config: PruningConfig, shared: set[int]) -> str | None:
+    if target.refusal:
+        return target.refusal
+    for slot in target.slots():
+        if problem := layers.unusable(slot.module, slot.attribute):
+            return problem
+        if id(slot.tensor) in shared:
+            return f"its {slot.attribute} is tied to another module's"
+    if config.pattern and target.shape[-1] % config.pattern[1]:
+        return f"{config.structure} needs a multiple of {config.pattern[1]} inputs, and it has {target.shape[-1]}"
+    return None

@@ -1,0 +1,82 @@
+"""Describing smaller layers with the model's own config, so that stock transformers loads them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from .dense import DenseUnits
+
+#: The way to a value from the top config: names of sub-configs, a key and, in a list, an index.
+Path = tuple[str | int, ...]
+Shapes = dict[str, list[int]]
+#: Keys that may be None, for a width that follows from the hidden size.
+_DERIVED_WIDTHS = ("n_inner", "intermediate_size")
+
+
+def describe(model: nn.Module, widths: Mapping[DenseUnits, int]) -> dict[Path, int] | None:
+    """Return the config changes that give the targets these widths and change nothing else, if there are any.
+
+    Which key sizes which layer is found by trying it on a model with no storage.
+    """
+    if not isinstance(model, PreTrainedModel):
+        return None
+    before = _shapes(model)
+    wanted = copy.deepcopy(before)
+    names = {module: name for name, module in model.named_modules()}
+    for target, width in widths.items():
+        for slot, dim, size in target.cut_shapes(width):
+            wanted[f"{names[slot.module]}.{slot.attribute}"][dim] = size
+    changes: dict[Path, int] = {}
+    current = before
+    for old, new in dict.fromkeys((target.size, width) for target, width in widths.items() if width != target.size):
+        for path in _paths(model.config, old):
+            if current != wanted and path not in changes:
+                shapes = _shapes_with(model, {**changes, path: new})
+                if shapes is not None and shapes != current and _on_the_way(before, shapes, wanted):
+                    changes[path], current = new, shapes
+    return changes if current == wanted else None
+
+
+def change_config(config: Any, changes: Mapping[Path, int]) -> None:
+    for path, value in changes.items():
+        owner = config
+        for step in path[:-1]:
+            owner = getattr(owner, str(step))
+        if isinstance(path[-1], int):
+            owner[path[-1]] = value
+        else:
+            setattr(owner, path[-1], value)
+
+
+def _paths(config: Any, width: int) -> Iterator[Path]:
+    for key, value in vars(config).items():
+        if key in config.sub_configs and value is not None:
+            yield from ((key, *path) for path in _paths(value, width))
+        elif isinstance(value, list):
+            yield from ((key, index) for index, item in enumerate(value) if item == width)
+        elif value == width or (value is None and key in _DERIVED_WIDTHS):
+            yield (key,)
+
+
+def _shapes(model: nn.Module) -> Shapes:
+    return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def _shapes_with(model: Any, changes: Mapping[Path, int]) -> Shapes | None:
+    try:
+        config = copy.deepcopy(model.config)
+        change_config(config, changes)
+        with torch.device("meta"):
+            return _shapes(type(model)(config))
+    except Exception:  # the key was another one that happens to hold this value, and the model objects
+        return None
+
+
+def _on_the_way(before: Shapes, shapes: Shapes, wanted: Shapes) -> bool:
+    return shapes.keys() == before.keys() and all(
+        size in ends for name in before for size, *ends in zip(shapes[name], before[name], wanted[name], strict=True)
+    )
