@@ -7,12 +7,17 @@ from .checkpoint import loader  # noqa: F401
 from .config import PruningConfig, register_method
 from .errors import CoverageWarning, PruningError
 from .methods import FisherConfig, HeaprConfig, MagnitudeConfig, RandomConfig, SparseGPTConfig, WandaConfig
+from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
 
 __all__ = [
     "CoverageWarning",
     "FisherConfig",
     "HeaprConfig",
+    "LeNetConfig",
+    "LeNetForImageClassification",
+    "MLPConfig",
+    "MLPForImageClassification",
     "MagnitudeConfig",
     "PruningConfig",
     "PruningError",

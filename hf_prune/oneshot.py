@@ -49,6 +49,11 @@ class OneShot:
             add_decoder_inputs(self.model, batches)
         return batches
 
+    def check_data(self) -> None:
+        """Read the calibration data now, if it will be needed, so that a fault in it shows before other long work."""
+        if (self.for_scores or self.for_refit) and not self.saved:
+            _ = self.batches
+
     def statistics(self) -> Statistics:
         """All that this config needs, and for units all that the same passes give, to serve other methods too."""
         wanted = {**self.for_scores, **self.for_refit}

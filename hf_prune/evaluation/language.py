@@ -14,6 +14,7 @@ from transformers.utils import logging
 
 from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
 from ..calibration.texts import sample_texts
+from ..config import check_integer
 from ..errors import PruningError
 from ..runtime.running import measuring
 
@@ -24,6 +25,7 @@ def text_chunks(
     model: nn.Module, text: Any, tokenizer: Any = None, samples: int = 16, length: int = 512, seed: int = 0
 ) -> list[Tensor]:
     """Draw chunks of token ids from text in any form that `calibration=` takes."""
+    check_integer("The number of samples", samples, 1)
     return sample_texts(text, resolve_tokenizer(model, tokenizer), samples, min(length, context_length(model)), seed)
 
 

@@ -1,0 +1,29 @@
+"""What the reference networks share: a chain of layers from pixels to logits."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import ImageClassifierOutput
+
+
+class ChainClassifier(PreTrainedModel):
+    main_input_name = "pixel_values"
+
+    def __init__(self, config: Any, layers: dict[str, nn.Module]) -> None:
+        super().__init__(config)
+        self.network = nn.Sequential(OrderedDict(layers))
+        self.post_init()
+
+    def _init_weights(self, module: Any) -> None:
+        """torch's own initialisation. transformers shields loaded tensors from `torch.nn.init`."""
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+
+    def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> ImageClassifierOutput:
+        logits = self.network(pixel_values)
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return ImageClassifierOutput(loss=loss, logits=logits)
