@@ -6,19 +6,34 @@ from .calibration.statistics import Statistics
 from .checkpoint import loader  # noqa: F401
 from .config import PruningConfig, register_method
 from .errors import CoverageWarning, PruningError
-from .methods import FisherConfig, HeaprConfig, MagnitudeConfig, RandomConfig, SparseGPTConfig, WandaConfig
+from .methods import (
+    FisherConfig,
+    GateConfig,
+    GradualConfig,
+    HeaprConfig,
+    IMPConfig,
+    MagnitudeConfig,
+    RandomConfig,
+    SparseGPTConfig,
+    WandaConfig,
+)
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
+from .training import PruningCallback, control_ticket, gate_penalty
 
 __all__ = [
     "CoverageWarning",
     "FisherConfig",
+    "GateConfig",
+    "GradualConfig",
     "HeaprConfig",
+    "IMPConfig",
     "LeNetConfig",
     "LeNetForImageClassification",
     "MLPConfig",
     "MLPForImageClassification",
     "MagnitudeConfig",
+    "PruningCallback",
     "PruningConfig",
     "PruningError",
     "PruningReport",
@@ -29,7 +44,9 @@ __all__ = [
     "WandaConfig",
     "apply_pruning",
     "calibrate",
+    "control_ticket",
     "finalize_pruning",
+    "gate_penalty",
     "pruning_report",
     "register_method",
 ]

@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from . import pending
 from .calibration.statistics import Statistics
 from .checkpoint.record import read_record
 from .config import PruningConfig, method_of
 from .errors import PruningError
+from .methods.during_training import TrainingConfig
 from .oneshot import OneShot
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -17,6 +19,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def apply_pruning(model: Model, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Model:
     """Prune the model in place, and return it. After an error it is as it was.
 
+    `GateConfig`, `IMPConfig` and `GradualConfig` only prepare it: `PruningCallback` prunes it as it trains.
+
     Args:
         model: A `PreTrainedModel`, or a plain module.
         config: The method and its settings.
@@ -24,19 +28,31 @@ def apply_pruning(model: Model, config: PruningConfig, calibration: Any = None, 
             Default: a mix of web text, prose, maths and code from the Hub. Methods that need none ignore it.
         tokenizer: For text. Default: the one saved with the model.
     """
-    OneShot(model, _checked(model, config), calibration, tokenizer).prune()
+    config = _checked(model, config)
+    if isinstance(config, TrainingConfig):
+        pending.begin(model, config)
+    else:
+        OneShot(model, config, calibration, tokenizer).prune()
     return model
 
 
 def calibrate(model: nn.Module, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Statistics:
-    """Return the statistics that the config needs, to pass as `calibration=` for any sparsity. The model is unchanged."""
+    """Return the statistics that the config needs, to pass as `calibration=` for any sparsity."""
     return OneShot(model, _checked(model, config), calibration, tokenizer).statistics()
 
 
 def finalize_pruning(model: Model) -> Model:
-    """Fold gates and masks into the weights and apply the layout. One-shot methods have done so already."""
+    """Fold gates and masks into the weights and apply the layout. Idempotent.
+
+    One-shot methods and `PruningCallback` have done so already. On a masked checkpoint, which stock transformers
+    loads without hf_prune, it makes the zeros last through training again.
+    """
     if read_record(model) is None:
         raise PruningError("This model has not been pruned. Call apply_pruning first.")
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if unfinished := pending.pending_of(base):
+        unfinished.finish()
+    pending.restore_masks(base)
     return model
 
 
@@ -46,5 +62,7 @@ def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
         raise PruningError(f"Expected a loaded model, not a {type(model).__name__}.")
     if any(hasattr(module, "get_base_layer") for module in model.modules()):
         raise PruningError("The model has peft adapters. Prune before adding them, or merge them first.")
+    if (read_record(model) or {}).get("pending"):
+        raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
     method_of(config)
     return dataclasses.replace(config)

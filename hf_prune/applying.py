@@ -37,6 +37,7 @@ def note_pruning(
 ) -> None:
     """Add a step to the model's record. Call it before the targets change."""
     record = new_record(model)
+    record.pop("notes", None)
     record["configs"].append(config.to_dict())
     for target in targets:
         row = record["targets"].setdefault(stored_name(model, target.name), {"kind": target.kind, "size": target.size})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import numbers
 import os
 import re
@@ -44,6 +45,13 @@ def check_integer(name: str, value: Any, minimum: int) -> int:
 def check_fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise PruningError(f"{name} must be a fraction in [0, 1), such as 0.25 for 25%, not {value!r}.")
+    return float(value)
+
+
+def check_number(name: str, value: Any, minimum: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < math.inf:
+        bound = f" of at least {minimum:g}" if minimum > -math.inf else ""
+        raise PruningError(f"{name} must be a number{bound}, not {value!r}.")
     return float(value)
 
 
@@ -111,8 +119,9 @@ class PruningConfig:
             setattr(self, name, check_integer(name, getattr(self, name), minimum))
         if self.structure != "unit" and ((self.group_size or 1) > 1 or self.min_units):
             raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
-        if not isinstance(self.refit, bool):
-            raise PruningError(f"refit must be True or False, not {self.refit!r}.")
+        for field in dataclasses.fields(self):
+            if field.type is bool and not isinstance(getattr(self, field.name), bool):
+                raise PruningError(f"{field.name} must be True or False, not {getattr(self, field.name)!r}.")
         self.target_modules = _check_patterns("target_modules", self.target_modules)
         self.exclude_modules = _check_patterns("exclude_modules", self.exclude_modules)
 

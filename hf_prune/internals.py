@@ -1,11 +1,13 @@
 """Every use of a private attribute of transformers. `tests/test_internals.py` pins each one."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key
 
 
 def gate_function(experts: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -22,9 +24,45 @@ def weight_conversions(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model, add_legacy=False) if conversions is None else conversions
 
 
-def set_weight_conversions(model: Any, conversions: list[Any]) -> None:
-    """Make `save_pretrained` write the model's own tensor names, but for these conversions."""
+def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
+    """Make `save_pretrained` write the model's own tensor names, but for these conversions. None: the family's."""
     model._weight_conversions = conversions
+
+
+def to_model_names(model: Any, saved: dict[str, Tensor]) -> None:
+    """Convert, in place, tensors as `save_pretrained` wrote them to the model's own, as `from_pretrained` would."""
+    own = model.state_dict(keep_vars=True)
+    conversions = weight_conversions(model)
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+    renamings = [conversion for conversion in conversions if conversion not in converters]
+    jobs: dict[str, Any] = {}
+    for key in sorted(saved, key=lambda name: [part.zfill(9) for part in name.split(".")]):
+        if key in own and getattr(saved[key], "shape", None) == getattr(own[key], "shape", None):
+            continue
+        name, pattern = rename_source_key(key, renamings, converters)
+        if name in own and pattern is not None:
+            if name not in jobs:
+                jobs[name] = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
+            jobs[name].add_tensor(name, key, pattern, saved.pop(key))
+        elif name in own:
+            saved[name] = saved.pop(key)
+    for name, job in jobs.items():
+        for key, value in job.convert(name, model=model, config=model.config).items():
+            saved[key] = value[0] if isinstance(value, list) else value
+
+
+def call_first(callback: Any) -> None:
+    """From inside one of a Trainer callback's events: have later events reach it before the loggers.
+
+    Callbacks get no handle on the Trainer, and what a later one adds to `logs` reaches no `report_to` integration.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        handler = frame.f_locals.get("self") if frame.f_code.co_name == "call_event" else None
+        if handler is not None and callback in handler.callbacks:
+            handler.callbacks = [callback, *(other for other in handler.callbacks if other is not callback)]
+            return
+        frame = frame.f_back
 
 
 def drop_experts_implementation(config: Any, name: str) -> None:
@@ -44,3 +82,10 @@ def clear_quantized_flags(model: Any) -> None:
 def optional_key_patterns(model: Any) -> list[str]:
     """Return regular expressions for the tensors that a complete checkpoint of this model may lack."""
     return [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+
+
+def reinitialise(model: Any) -> None:
+    """Draw all weights afresh. transformers passes over whatever it has marked as initialised or loaded."""
+    for item in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(item).pop("_is_hf_initialized", None)
+    model.initialize_weights()

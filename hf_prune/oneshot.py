@@ -102,8 +102,8 @@ class OneShot:
         if all(all(counts) for counts in tokens.values()):
             scorer = raw
         else:
-            seen = [coverage.quantiles(raw(target)) for target in self.targets if any(tokens[target.name])]
-            typical = torch.stack(seen).mean(0) if seen else torch.linspace(0, 1, 2)
+            seen = [coverage.seen_profile(t, raw(t), tokens[t.name]) for t in self.targets if any(tokens[t.name])]
+            typical = torch.stack(seen).mean(0) if seen else torch.linspace(0, 1, 256)
 
             def scorer(target: Target) -> Tensor:
                 return coverage.fill_unseen(target, raw(target), tokens[target.name], typical)

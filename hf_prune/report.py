@@ -8,14 +8,14 @@ from torch import nn
 
 from .checkpoint.bitmask import packed_bytes
 from .checkpoint.layout import read_layout
-from .checkpoint.record import new_record, stored_name, stored_tensors
+from .checkpoint.record import new_record, recorded_targets, stored_name, stored_tensors
 from .runtime.experts import CompactExperts, is_experts
 from .structures.base import Target, UnitTarget
-from .structures.find import candidates
 from .structures.layers import walk
 from .tables import format_bytes, format_table
 
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
+_PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
 
 
 @dataclass
@@ -52,6 +52,8 @@ class PruningReport:
     active_parameters_before: int
     active_parameters_after: int
     layers: list[LayerRow]
+    #: The result of each round of IMP.
+    rounds: list[dict[str, Any]]
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,12 +95,7 @@ def pruning_report(model: Any) -> PruningReport:
     record = new_record(model)
     config = record["configs"][-1] if record["configs"] else {}
     saved = record["targets"]
-    targets = [
-        (target, saved[key])
-        for kind in sorted({row["kind"] for row in saved.values()})
-        for target in candidates(model, kind)
-        if (key := stored_name(model, target.name)) in saved and not target.refusal
-    ]
+    targets = recorded_targets(model)
     rows = [_row(target, row["size"]) for target, row in targets]
     latest = [row for row, (_, old) in zip(rows, targets, strict=True) if old["step"] == len(record["configs"]) - 1]
     pruned = {id(slot.tensor): slot.tensor for target, _ in targets for slot in target.slots()}
@@ -129,7 +126,8 @@ def pruning_report(model: Any) -> PruningReport:
         active_parameters_before=before - idle_before,
         active_parameters_after=parameters - idle_after,
         layers=rows,
-        notes=_notes(config, bool(packed)),
+        rounds=record.get("rounds", []),
+        notes=[_PENDING] if record.get("pending") else [*_notes(config, bool(packed)), *record.get("notes", [])],
     )
 
 

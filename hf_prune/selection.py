@@ -95,7 +95,9 @@ def select_units(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], coun
     for owner, (expert, order, expert_groups) in enumerate(zip(scores, orders, groups, strict=True)):
         size = torch.tensor(expert_groups, dtype=torch.int64)
         members = torch.arange(len(size)).repeat_interleave(size)
-        sums = torch.zeros(len(size), dtype=torch.float64).index_add_(0, members, expert[order[: len(members)]].double())
+        sums = torch.zeros(len(size), dtype=torch.float64).index_add_(
+            0, members, expert[order[: len(members)]].double()
+        )
         costs.append(sums / size)
         sizes.append(size)
         owners.append(torch.full_like(size, owner))

@@ -27,7 +27,9 @@ def torch_pruning(model: Any, ids: torch.Tensor, taylor: bool, everywhere: bool)
         importance=tp.importance.GroupTaylorImportance() if taylor else tp.importance.GroupMagnitudeImportance(),
         pruning_ratio=0.25,
         global_pruning=everywhere,
-        ignored_layers=[m for m in model.modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding) and m not in roots],
+        ignored_layers=[
+            m for m in model.modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding) and m not in roots
+        ],
         output_transform=lambda output: output.logits,
     )
     if taylor:
@@ -61,7 +63,11 @@ def main() -> None:
     else:
         contenders["fisher"] = ours(FisherConfig(sparsity=0.25))
         contenders["fisher, no refit"] = ours(FisherConfig(sparsity=0.25, refit=False))
-        for name, taylor, everywhere in (("magnitude", False, False), ("Taylor", True, False), ("Taylor, global", True, True)):
+        for name, taylor, everywhere in (
+            ("magnitude", False, False),
+            ("Taylor", True, False),
+            ("Taylor, global", True, True),
+        ):
             contenders[f"Torch-Pruning {name}"] = partial(torch_pruning, ids=ids, taylor=taylor, everywhere=everywhere)
 
     rows = [["unpruned", "", f"{references['WikiText'].perplexity:.1f}", f"{original.num_parameters():,}", ""]]

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import CoverageWarning
 from ..structures.base import Target, UnitTarget
-from ..structures.weights import WeightTarget
 
 FEW_TOKENS = 32
 
@@ -33,28 +33,34 @@ def warn_of_poor_coverage(tokens: Mapping[str, Sequence[int]]) -> None:
         )
 
 
-def fill_unseen(target: Target, scores: Tensor, tokens: Sequence[int], typical: Tensor) -> Tensor:
-    """Give each expert that got no token typical scores, with its smallest weights lowest.
+def seen_profile(target: Target, scores: Tensor, tokens: Sequence[int]) -> Tensor:
+    """Quantiles of the scores, averaged over those of the target's experts that got a token."""
+    experts = scores.flatten().split(_expert_sizes(target))
+    samples = [
+        part[:: len(part) // 65536 | 1].float().sort().values for part, n in zip(experts, tokens, strict=True) if n
+    ]
+    return torch.stack([_resampled(sample.cpu(), 256) for sample in samples]).mean(0)
 
-    `typical` holds quantiles of the scores, for a target of which no expert got a token.
+
+def fill_unseen(target: Any, scores: Tensor, tokens: Sequence[int], typical: Tensor) -> Tensor:
+    """Score each expert that got no token as the model's `typical` one or its layer's, whichever is higher.
+
+    Within the expert, the smallest weights get the lowest scores.
     """
     if all(tokens):
         return scores
-    if isinstance(target, WeightTarget):
-        widths, sizes = [target.size // len(tokens)] * len(tokens), target.weight.abs().flatten()
-    else:
-        assert isinstance(target, UnitTarget)
-        widths, sizes = target.widths, target.outgoing().float().norm(dim=1)
-    experts = list(scores.float().flatten().split(widths))
-    seen = [quantiles(expert) for expert, count in zip(experts, tokens, strict=True) if count]
-    profile = (torch.stack(seen).mean(0) if seen else typical).to(scores.device)
-    for index, size in enumerate(sizes.split(widths)):
+    profile = torch.maximum(typical, seen_profile(target, scores, tokens)) if any(tokens) else typical
+    sizes = target.outgoing().float().norm(dim=1) if isinstance(target, UnitTarget) else target.weight.abs().flatten()
+    experts = list(scores.float().flatten().split(_expert_sizes(target)))
+    for index, size in enumerate(sizes.split(_expert_sizes(target))):
         if not tokens[index]:
-            values = torch.nn.functional.interpolate(profile[None, None], len(size), mode="linear", align_corners=True)
-            experts[index] = values.flatten()[size.argsort(stable=True).argsort().to(scores.device)]
+            experts[index] = _resampled(profile, len(size))[size.argsort(stable=True).argsort().cpu()].to(scores.device)
     return torch.cat(experts).view(scores.shape)
 
 
-def quantiles(scores: Tensor, count: int = 256) -> Tensor:
-    ordered = scores.flatten()[:: scores.numel() // 65536 | 1].float().sort().values
-    return ordered[torch.linspace(0, len(ordered) - 1, count).round().long()].cpu()
+def _expert_sizes(target: Target) -> list[int]:
+    return target.widths if isinstance(target, UnitTarget) else [target.size // target.shape[0]] * target.shape[0]
+
+
+def _resampled(ordered: Tensor, count: int) -> Tensor:
+    return torch.nn.functional.interpolate(ordered[None, None], count, mode="linear", align_corners=True).flatten()

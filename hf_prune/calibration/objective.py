@@ -27,7 +27,9 @@ def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
             # Whisper's own generate() drops the prompt, and needs settings that a bare config lacks.
             from transformers import GenerationMixin
 
-            on_device = {k: v.to(model.device, model.dtype if v.is_floating_point() else None) for k, v in inputs.items()}
+            on_device = {
+                k: v.to(model.device, model.dtype if v.is_floating_point() else None) for k, v in inputs.items()
+            }
             steps = min(_TRANSCRIPT_TOKENS, getattr(model.config, "max_target_positions", _TRANSCRIPT_TOKENS))
             options = {"max_length": steps, "min_length": steps, "do_sample": False, "num_beams": 1}
             labels = GenerationMixin.generate(model, **on_device, **options)[:, 1:]
@@ -47,7 +49,8 @@ def backward(model: nn.Module, batch: Batch, seed: int) -> None:
         raise PruningError("The model's output does not depend on any target for this calibration data.")
     with torch.no_grad():
         if is_causal_lm(model) and "input_ids" in batch.inputs:
-            gradient = _next_token_gradient(output, batch.inputs.get("labels", batch.inputs["input_ids"]))
+            labels = batch.inputs["labels" if "labels" in batch.inputs else "input_ids"]
+            gradient = _next_token_gradient(output, labels)
         else:
             gradient = _probe(output, batch.indices, seed, softmax=logits is not None and output.shape[-1] > 1)
     output.backward(gradient)

@@ -26,7 +26,9 @@ def unpack(values: Tensor, bits: Tensor, shape: Sequence[int]) -> Tensor:
     size = math.prod(shape)
     positions = np.flatnonzero(np.unpackbits(bits.cpu().numpy(), bitorder="little").view(bool)[:size])
     if len(bits) != -(-size // 8) or (len(positions),) != values.shape:
-        raise PruningError(f"A bitmask disagrees with its {list(values.shape)} values, or with the shape {list(shape)}.")
+        raise PruningError(
+            f"A bitmask disagrees with its {list(values.shape)} values, or with the shape {list(shape)}."
+        )
     dense = torch.zeros(size, dtype=values.dtype)
     _as_integers(dense).numpy()[positions] = _as_integers(values.cpu()).numpy()
     return dense.view(*shape).to(values.device)

@@ -15,8 +15,9 @@ from ..runtime.experts import CompactExperts, is_experts
 from ..structures import layers
 from ..structures.base import Slot
 from ..structures.experts import ExpertAtoms
+from ..structures.gates import Gate, gates_of
 from . import bitmask
-from .record import stored_name
+from .record import recorded_targets, stored_name
 
 NAME = "hf_prune"
 
@@ -28,6 +29,7 @@ class CompactLayout(QuantizationConfigMixin):
         experts: For each compact layer of experts, the width of each expert.
         shapes: For each tensor of a layer that lost units, its shape.
         bitmasks: The tensors that are stored as a bitmask and values.
+        gates: During training, the factor that each gated target's gates are multiplied by.
     """
 
     def __init__(self, **saved: Any) -> None:
@@ -37,6 +39,7 @@ class CompactLayout(QuantizationConfigMixin):
         self.experts: dict[str, list[int]] = saved.get("experts", {})
         self.shapes: dict[str, list[int]] = saved.get("shapes", {})
         self.bitmasks: list[str] = saved.get("bitmasks", [])
+        self.gates: dict[str, float] = saved.get("gates", {})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CompactLayout) and vars(self) == vars(other)
@@ -48,7 +51,7 @@ def read_layout(model: Any) -> CompactLayout | None:
 
 
 def extend_layout(model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[Slot] = ()) -> None:
-    """Note the model's compact experts, and these tensors, so that `save_pretrained` writes a loadable checkpoint."""
+    """Note the model's compact experts, its gates and these tensors, so that its checkpoints can be loaded."""
     if not isinstance(model, PreTrainedModel):
         return
     layout = copy.deepcopy(read_layout(model)) or CompactLayout(format_version=FORMAT_VERSION)
@@ -56,8 +59,13 @@ def extend_layout(model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[S
     layout.experts = {name: list(m.widths) for m, name in names.items() if isinstance(m, CompactExperts)}
     layout.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in resized})
     layout.bitmasks = sorted({*layout.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
-    model.config.quantization_config = layout
-    prepare_for_saving(model)
+    layout.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
+    if layout.experts or layout.shapes or layout.bitmasks or layout.gates:
+        model.config.quantization_config = layout
+        prepare_for_saving(model)
+    elif read_layout(model) is not None:
+        del model.config.quantization_config, model.config.experts_implementation
+        internals.set_weight_conversions(model, None)
 
 
 def prepare_for_saving(model: Any) -> None:
@@ -81,9 +89,9 @@ def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
     for key, widths in layout.experts.items():
         if key not in modules or not is_experts(modules[key][1]):
             raise PruningError(f"The checkpoint has compact experts at {key}, and the model has no experts there.")
-        target = ExpertAtoms(*modules[key])
-        _check_sizes(key, widths, target.widths)
-        target.reserve(model, widths)
+        experts = ExpertAtoms(*modules[key])
+        _check_sizes(key, widths, experts.widths)
+        experts.reserve(model, widths)
     for key, shape in layout.shapes.items():
         module_key, _, attribute = key.rpartition(".")
         if module_key in modules:
@@ -93,6 +101,10 @@ def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
                 raise PruningError(f"The checkpoint resizes {key}, which is not a tensor of a layer or a batch norm.")
             _check_sizes(key, shape, list(tensor.shape))
             layers.resize(module, {attribute: tensor.new_empty(shape)})
+    if layout.gates:
+        for target, _ in recorded_targets(model):
+            if (key := stored_name(model, target.name)) in layout.gates:
+                Gate(target, layout.gates[key])
 
 
 def _check_sizes(name: str, sizes: Any, limits: list[int]) -> None:

@@ -12,7 +12,7 @@ from ..errors import PruningError
 from ..structures.zeros import keep_zeros
 from . import bitmask
 from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, prepare_for_saving
-from .record import stored_name
+from .record import stored_name, watch_state_loading
 
 register_quantization_config(NAME)(CompactLayout)
 
@@ -41,6 +41,7 @@ class CompactLoader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         internals.clear_quantized_flags(model)
         prepare_for_saving(model)
+        watch_state_loading(model)
         for name, tensor in model.named_parameters():
             if stored_name(model, name) in self.quantization_config.bitmasks and not tensor.is_meta:
                 owner, _dot, attribute = name.rpartition(".")

@@ -7,10 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .. import internals
 from ..config import FORMAT_VERSION, check_format_version
 from ..structures.base import Target
+from ..structures.find import candidates
+from ..structures.gates import SUFFIX
+from ..structures.zeros import zero_keepers
 
 KEY = "hf_prune"
+#: Starts the names of the tensors that a schedule keeps in checkpoints during training.
+SCHEDULE_PREFIX = "hf_prune_schedule."
+_WATCHED = "_hf_prune_watches_loading"
 
 
 def stored_name(model: nn.Module, name: str) -> str:
@@ -40,7 +47,33 @@ def new_record(model: nn.Module) -> dict[str, Any]:
 def write_record(model: Any, record: dict[str, Any]) -> None:
     if isinstance(model, PreTrainedModel):
         own_config(model)
+    watch_state_loading(model)
     setattr(model.config if isinstance(model, PreTrainedModel) else model, KEY, record)
+
+
+def watch_state_loading(model: nn.Module) -> None:
+    """Make `load_state_dict` read what `save_pretrained` writes. Trainer's resume counts on it, and only warns."""
+    if _WATCHED not in vars(model):
+        vars(model)[_WATCHED] = True
+        model.register_load_state_dict_pre_hook(_before_loading)
+
+
+def _before_loading(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if isinstance(model, PreTrainedModel) and not prefix:
+        internals.to_model_names(model, state)
+    for keeper in zero_keepers(model):
+        keeper.forget()
+
+
+def recorded_targets(model: nn.Module) -> list[tuple[Target, dict[str, Any]]]:
+    """The targets that the record names, each with its entry."""
+    rows = (read_record(model) or {}).get("targets", {})
+    return [
+        (target, rows[key])
+        for kind in sorted({row["kind"] for row in rows.values()})
+        for target in candidates(model, kind)
+        if (key := stored_name(model, target.name)) in rows and not target.refusal
+    ]
 
 
 def own_config(model: Any) -> None:
@@ -64,6 +97,9 @@ def original_sizes(model: nn.Module, targets: Iterable[Target]) -> dict[str, int
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The model's state, with shared tensors once."""
-    first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return {name: t for name, t in model.state_dict(keep_vars=True).items() if first_names[id(t)] == name}
+    """The model's state, with shared tensors once, and without what only training needs."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and not name.endswith(SUFFIX) and not name.startswith(SCHEDULE_PREFIX):
+            first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import PruningError
-from . import inspect, prune
+from . import inspect, prune, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-prune", description="Prune Hugging Face models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prune, inspect):
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__)
+    for module in (prune, run, inspect):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)

@@ -7,7 +7,9 @@ import torch
 from ..api import apply_pruning
 from ..checkpoint.folder import output_folder
 from ..config import PruningConfig
+from ..errors import PruningError
 from ..evaluation import Reference, text_chunks
+from ..methods.during_training import TrainingConfig
 from ..oneshot import OneShot
 from ..report import pruning_report
 from .loading import load_model, load_processor
@@ -41,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in _CONFIG_OPTIONS if getattr(args, name) is not None}
     config = PruningConfig.from_dict({**options, **dict(args.set)})
+    if isinstance(config, TrainingConfig):
+        raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe.")
     with output_folder(args.output, args.overwrite) as folder:
         device = args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         model, processor = load_model(args.model, device_map=device), load_processor(args.model)

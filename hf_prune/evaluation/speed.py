@@ -34,7 +34,9 @@ def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
-def compare_speed(models: Mapping[str, Any], prompts: Tensor, new_tokens: int = 32, rounds: int = 3) -> dict[str, Speed]:
+def compare_speed(
+    models: Mapping[str, Any], prompts: Tensor, new_tokens: int = 32, rounds: int = 3
+) -> dict[str, Speed]:
     """Time a plain forward pass over `prompts`, and greedy `generate` at batch 1 from a prompt of one token."""
 
     @torch.no_grad()

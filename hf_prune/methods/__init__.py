@@ -1,10 +1,23 @@
 """The built-in methods. Importing one registers it."""
 
 from .fisher import FisherConfig
+from .gate import GateConfig
+from .gradual import GradualConfig
 from .heapr import HeaprConfig
+from .imp import IMPConfig
 from .magnitude import MagnitudeConfig
 from .random import RandomConfig
 from .sparsegpt import SparseGPTConfig
 from .wanda import WandaConfig
 
-__all__ = ["FisherConfig", "HeaprConfig", "MagnitudeConfig", "RandomConfig", "SparseGPTConfig", "WandaConfig"]
+__all__ = [
+    "FisherConfig",
+    "GateConfig",
+    "GradualConfig",
+    "HeaprConfig",
+    "IMPConfig",
+    "MagnitudeConfig",
+    "RandomConfig",
+    "SparseGPTConfig",
+    "WandaConfig",
+]

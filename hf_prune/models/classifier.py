@@ -4,8 +4,19 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import ImageClassifierOutput
+
+
+class ChainConfig(PreTrainedConfig):
+    """Ten labels by default, not transformers' two."""
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**{"num_labels": len(self.id2label or range(10)), **kwargs})
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """Always save the labels: transformers leaves out two of them as its default."""
+        return {**super().to_diff_dict(), "id2label": self.id2label, "label2id": self.label2id}
 
 
 class ChainClassifier(PreTrainedModel):

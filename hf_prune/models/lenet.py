@@ -1,14 +1,11 @@
 """LeNet for MNIST: 20 filters, pool, 50 filters, pool, 500 units."""
 
-from typing import Any
-
 from torch import nn
-from transformers import PreTrainedConfig
 
-from .classifier import ChainClassifier
+from .classifier import ChainClassifier, ChainConfig
 
 
-class LeNetConfig(PreTrainedConfig):
+class LeNetConfig(ChainConfig):
     model_type = "hf_prune_lenet"
 
     image_size: int = 28
@@ -16,9 +13,6 @@ class LeNetConfig(PreTrainedConfig):
     conv1_filters: int = 20
     conv2_filters: int = 50
     hidden_size: int = 500
-
-    def __post_init__(self, **kwargs: Any) -> None:
-        super().__post_init__(**{"num_labels": len(self.id2label or range(10)), **kwargs})
 
 
 class LeNetForImageClassification(ChainClassifier):

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
-from .classifier import ChainClassifier
+from .classifier import ChainClassifier, ChainConfig
 
 
-class MLPConfig(PreTrainedConfig):
+class MLPConfig(ChainConfig):
     model_type = "hf_prune_mlp"
 
     image_size: int = 32
@@ -19,7 +18,7 @@ class MLPConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.hidden_sizes = list(self.hidden_sizes)
-        super().__post_init__(**{"num_labels": len(self.id2label or range(10)), **kwargs})
+        super().__post_init__(**kwargs)
 
 
 class MLPForImageClassification(ChainClassifier):

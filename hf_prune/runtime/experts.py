@@ -50,7 +50,9 @@ class CompactExperts(nn.Module):
             from .cpu_kernels import decode  # numba takes a while to import
 
             weights = self.gate_up_proj, self.down_proj
-            return decode(hidden_states, top_k_index, top_k_weights, *weights, self._starts, max(self.widths), self.gate)
+            return decode(
+                hidden_states, top_k_index, top_k_weights, *weights, self._starts, max(self.widths), self.gate
+            )
         return loop_forward(self, hidden_states, top_k_index, top_k_weights)
 
     def _is_cpu_decode(self, hidden: Tensor, top_k_index: Tensor) -> bool:
@@ -74,14 +76,15 @@ def unsupported_layout(module: Any) -> str | None:
     for flag, default in _STOCK_FLAGS.items():
         if getattr(module, flag, default) != default:
             return f"its experts have {flag}={not default}, and only the default fused layout is supported"
-    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith("_gate")}
+    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith("_pruning_gate")}
     if names != {"gate_up_proj", "down_proj"}:
         return f"its experts hold {sorted(names)}, not just gate_up_proj and down_proj"
     return None
 
 
-def split_experts(module: Any, gate_up: Tensor, down: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """View tensors shaped like the module's two weights as one [2 x width, hidden] and [width, hidden] per expert."""
+def _split_experts(module: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """View the layer's weights as one [2 x width, hidden] and one [width, hidden] matrix for each expert."""
+    gate_up, down = module.gate_up_proj, module.down_proj
     if isinstance(module, CompactExperts):
         return gate_up.split([2 * width for width in module.widths]), down.split(list(module.widths))
     return gate_up.unbind(), down.mT.unbind()
@@ -92,10 +95,14 @@ def gate_of(module: nn.Module) -> Callable[[Tensor], Tensor]:
 
 
 def loop_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, observe: ExpertObserver | None = None
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    observe: ExpertObserver | None = None,
 ) -> Tensor:
     """Run a stock or compact layer of experts by the reference forward."""
-    gate_up, down = split_experts(module, module.gate_up_proj, module.down_proj)
+    gate_up, down = _split_experts(module)
     return run_experts(hidden_states, top_k_index, top_k_weights, gate_up, down, gate_of(module), observe)
 
 

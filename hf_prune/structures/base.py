@@ -76,7 +76,11 @@ class Target(ABC):
 
     @abstractmethod
     def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
-        """Spread a keep-mask over the parameters. Each mask broadcasts against its parameter."""
+        """Spread a keep-mask over the parameters. Each mask broadcasts, and the weights that read a unit are last."""
+
+    def gated(self, values: Tensor) -> tuple[Slot, Tensor]:
+        """The parameter that gates multiply, and a value for each weight or unit spread over it."""
+        return self.masks(values)[-1]
 
     @abstractmethod
     def watch(self, observer: Observer) -> AbstractContextManager[None]:
@@ -118,4 +122,5 @@ class UnitTarget(Target):
         """Take the units that are not kept out of the model."""
 
     def alive(self) -> Tensor:
-        return self.outgoing().ne(0).any(1) | self.incoming().ne(0).any(1)
+        read = self.outgoing().abs().amax(1) > 0
+        return read if read.all() else read | (self.incoming().abs().amax(1) > 0)

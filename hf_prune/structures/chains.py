@@ -84,7 +84,8 @@ class _Graph:
     def _follow(self, node: fx.Node) -> DenseUnits | str:
         """Follow a layer's outputs to their one consumer, or say what is in the way."""
         name, producer = self._named(node)
-        spatial, norms = isinstance(producer, layers.CONVOLUTIONS), {}
+        spatial = isinstance(producer, layers.CONVOLUTIONS)
+        norms: dict[str, nn.Module] = {}
         units = producer.weight.shape[layers.out_dim(producer)]
         problem = self._problem(node)
         while not problem:

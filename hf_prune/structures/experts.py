@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.experts import CompactExperts, gate_of, looped, split_experts, unsupported_layout
+from ..runtime.experts import CompactExperts, gate_of, looped, unsupported_layout
 from .base import Observation, Observer, Slot, UnitTarget
 from .zeros import carry_zeros
 
@@ -29,14 +29,14 @@ class ExpertAtoms(UnitTarget):
         experts, _, width = self.module.down_proj.shape
         return [width] * experts
 
-    def _matrices(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        return split_experts(self.module, self.module.gate_up_proj.detach(), self.module.down_proj.detach())
-
     def incoming(self) -> Tensor:
-        return torch.cat([torch.cat(gate_up.chunk(2), dim=1) for gate_up in self._matrices()[0]])
+        experts = self.module.gate_up_proj.detach().flatten(0, -2).split([2 * width for width in self.widths])
+        return torch.cat([torch.cat(gate_up.chunk(2), dim=1) for gate_up in experts])
 
     def outgoing(self) -> Tensor:
-        return torch.cat(list(self._matrices()[1]))
+        down = self.module.down_proj.detach()
+        # One matrix at a time, because torch has a fast transposing copy only for two dimensions.
+        return down if down.ndim == 2 else torch.cat([matrix.T.contiguous() for matrix in down])
 
     def slots(self) -> list[Slot]:
         return [Slot(self.module, "gate_up_proj"), Slot(self.module, "down_proj")]
@@ -51,9 +51,12 @@ class ExpertAtoms(UnitTarget):
 
     def compact(self, model: nn.Module, keep: Tensor) -> None:
         keep = keep.to(self.module.down_proj.device)
-        gate_up = self.module.gate_up_proj.detach().flatten(0, -2)[self._gate_up_rows(keep)]
+        rows, atoms = self._gate_up_rows(keep).nonzero()[:, 0], keep.nonzero()[:, 0]
+        gate_up = self.module.gate_up_proj.detach().flatten(0, -2).index_select(0, rows)
         widths = [int(part.sum()) for part in keep.split(self.widths)]
-        self._replace(model, CompactExperts(gate_up, self.outgoing()[keep], widths, gate_of(self.module)))
+        self._replace(
+            model, CompactExperts(gate_up, self.outgoing().index_select(0, atoms), widths, gate_of(self.module))
+        )
 
     def _replace(self, model: nn.Module, compact: CompactExperts) -> None:
         for slot in self.slots():

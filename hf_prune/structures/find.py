@@ -128,7 +128,9 @@ def _matches(
         if not hits and (setting == "target_modules" or not any(map(matches, names))):
             known = {name.split(".", depth)[-1] for t in targets for name in t.modules for depth in range(8)}
             hint = " A string is a regular expression for the whole name." if isinstance(patterns, str) else ""
-            raise PruningError(f"{setting}: {pattern!r} matches nothing that can be pruned.{suggest(pattern, known)}{hint}")
+            raise PruningError(
+                f"{setting}: {pattern!r} matches nothing that can be pruned.{suggest(pattern, known)}{hint}"
+            )
         yield hits
 
 

@@ -15,7 +15,7 @@ LAYERS = (nn.Linear, Conv1D, *CONVOLUTIONS)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
     """Like `named_modules`, but with peft's adapters left out and their base layers under their own names."""
     if hasattr(model, "get_base_layer"):
         model = model.get_base_layer()  # type: ignore[operator]

@@ -58,7 +58,7 @@ def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
     for name, module in layers.walk(owner):
         if module in own or "attn" in name or "attention" in name:
             continue
-        shapes = [tensor.shape for tensor in module.parameters(recurse=False)]
+        shapes: list[Any] = [tensor.shape for tensor in module.parameters(recurse=False)]
         shapes.append(getattr(module, "normalized_shape", ()))
         if width != hidden and any(width in shape for shape in shapes) and not _is_linear(module):
             return f"{name or 'it'} ({type(module).__name__}) also spans its {width} hidden units"

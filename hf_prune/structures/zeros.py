@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_KEEPERS = "_hf_prune_zero_keepers"
+from .lora import KEEPERS, watch_for_adapters
 
 
 class ZeroKeeper:
@@ -25,15 +25,17 @@ class ZeroKeeper:
         hook = functools.partial(_mask_gradient, weakref.ref(self))
         self.handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
         parameter.requires_grad_(wanted_grad)
+        watch_for_adapters()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZeroKeeper, (self.parameter, self.given)
 
+    def mask(self) -> Tensor:
+        return self.parameter.detach().ne(0) if self.given is None else self.given
+
     def factor(self) -> Tensor:
         """The mask as ones and zeros in the parameter's dtype, by which multiplying is fastest."""
-        if self._factor is None:
-            self._factor = self.parameter.detach().ne(0) if self.given is None else self.given
-        self._factor = self._factor.to(self.parameter)
+        self._factor = (self.mask() if self._factor is None else self._factor).to(self.parameter)
         return self._factor
 
     def forget(self) -> None:
@@ -50,7 +52,7 @@ def _mask_gradient(reference: "weakref.ref[ZeroKeeper]", parameter: Tensor) -> N
 
 def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) -> None:
     """Hold a parameter at zero where `mask` is false or, without a mask, wherever it is zero now."""
-    keepers = vars(module).setdefault(_KEEPERS, {})
+    keepers = vars(module).setdefault(KEEPERS, {})
     if earlier := keepers.pop(attribute, None):
         earlier.handle.remove()
         mask = None if mask is None or earlier.given is None else mask & earlier.given.to(mask.device)
@@ -59,12 +61,17 @@ def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) ->
 
 def carry_zeros(old: nn.Module, new: nn.Module) -> None:
     """After a module's tensors were cut down, keep the zeros that are left in its weights."""
-    for attribute, keeper in vars(old).pop(_KEEPERS, {}).items():
+    for attribute, keeper in vars(old).pop(KEEPERS, {}).items():
         keeper.handle.remove()
         if keeper.parameter.ndim > 1:
             keep_zeros(new, attribute)
 
 
+def release_zeros(module: nn.Module, attribute: str) -> None:
+    if keeper := vars(module).get(KEEPERS, {}).pop(attribute, None):
+        keeper.handle.remove()
+
+
 def zero_keepers(model: nn.Module) -> Iterator[ZeroKeeper]:
     for module in model.modules():
-        yield from vars(module).get(_KEEPERS, {}).values()
+        yield from vars(module).get(KEEPERS, {}).values()

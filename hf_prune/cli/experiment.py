@@ -1,0 +1,108 @@
+"""Carrying out one run of a recipe: train, prune, fine-tune, test, and train the controls."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..api import apply_pruning
+from ..checkpoint.record import read_record
+from ..errors import PruningError
+from ..methods import IMPConfig
+from ..report import pruning_report
+from ..training import PruningCallback, control_ticket
+from .recipe import Experiment
+from .recipe_data import Splits
+
+_DEFAULTS = {
+    "save_strategy": "no",
+    "report_to": "none",
+    "remove_unused_columns": False,
+    "dataloader_pin_memory": False,
+    "per_device_eval_batch_size": 256,
+}
+
+
+def _accuracy(prediction: Any) -> dict[str, float]:
+    return {"accuracy": float((prediction.predictions.argmax(-1) == prediction.label_ids).mean())}
+
+
+def _build_model(description: Any, classes: int) -> Any:
+    """A pretrained text classifier by name, or a fresh image classifier from its config."""
+    try:
+        if isinstance(description, str):
+            return transformers.AutoModelForSequenceClassification.from_pretrained(description, num_labels=classes)
+        config = transformers.AutoConfig.for_model(**{"num_labels": classes, **description})
+        return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+    except (TypeError, ValueError) as error:
+        raise PruningError(f"Cannot build the model {description!r}: {error!s:.300}") from error
+
+
+def _train(
+    model: Any, experiment: Experiment, splits: Splits, settings: dict[str, Any], folder: Path, seed: int
+) -> Any:
+    try:
+        args = transformers.TrainingArguments(str(folder), seed=seed, **{**_DEFAULTS, **settings})
+    except (TypeError, ValueError) as error:
+        raise PruningError(f"The recipe's training settings are wrong: {error}") from error
+    if args.eval_strategy != "no" and not len(splits.validation):
+        raise PruningError("Evaluation during training needs data.validation_size: the test split is only for the end.")
+    adam = (torch.optim.Adam, {"lr": args.learning_rate, "fused": True})
+    trainer = transformers.Trainer(
+        model,
+        args,
+        data_collator=splits.collate,
+        train_dataset=splits.train,
+        eval_dataset=splits.validation if len(splits.validation) else None,
+        compute_metrics=_accuracy,
+        callbacks=[PruningCallback()] if read_record(model) else [],
+        optimizer_cls_and_kwargs=adam if experiment.coupled_decay else None,
+    )
+    trainer.train()
+    return trainer
+
+
+def _result(trainer: Any, splits: Splits, curve: list[dict[str, Any]], start: float) -> dict[str, Any]:
+    seconds, report = time.perf_counter() - start, pruning_report(trainer.model)
+    validation = trainer.predict(splits.validation).metrics["test_accuracy"] if len(splits.validation) else None
+    return {
+        "accuracy": trainer.predict(splits.test).metrics["test_accuracy"],
+        "validation_accuracy": validation,
+        "seconds": seconds,
+        "report": report.to_dict(),
+        "gate_histogram": (read_record(trainer.model) or {}).get("gate_histogram"),
+        "curve": [entry for entry in curve if "loss" in entry],
+    }
+
+
+def run_experiment(
+    experiment: Experiment, splits: Splits, tokenizer: Any, folder: Path, seed: int
+) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """Yield the run's result, and then each control's under its name. The model is saved in `folder`."""
+    transformers.set_seed(seed)
+    model, start = _build_model(experiment.model, splits.classes), time.perf_counter()
+    if experiment.pruning:
+        examples = [splits.collate(_first_examples(splits.train))]
+        apply_pruning(model, experiment.pruning, calibration=examples)
+    trainer = _train(model, experiment, splits, experiment.training, folder, seed)
+    curve, steps = trainer.state.log_history, trainer.state.max_steps
+    if experiment.finetune is not None:
+        trainer = _train(model, experiment, splits, {**experiment.training, **experiment.finetune}, folder, seed)
+    for part in (model, *([tokenizer] if tokenizer is not None else [])):
+        part.save_pretrained(folder)
+    yield None, _result(trainer, splits, curve, start)
+
+    if isinstance(experiment.pruning, IMPConfig):  # a control gets what one round got
+        steps //= (experiment.pruning.rounds or 0) + 1
+    for control in experiment.controls if experiment.pruning else ():
+        rival, start = control_ticket(model, control, seed + 1_000), time.perf_counter()
+        trainer = _train(rival, experiment, splits, {**experiment.training, "max_steps": steps}, folder, seed)
+        yield control, _result(trainer, splits, trainer.state.log_history, start)
+
+
+def _first_examples(train: Any, count: int = 512) -> Any:
+    """For one-shot methods that need calibration."""
+    return train[:count] if isinstance(train, list) else train.__getitems__(list(range(min(count, len(train)))))

@@ -1,0 +1,129 @@
+"""A recipe's data, ready for the Trainer. Images are decoded once, and augmented a batch at a time."""
+
+import glob
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import PruningError, suggest
+from .recipe import Data
+
+
+class Images(torch.utils.data.Dataset[Any]):
+    """Pixels as bytes, [images, channels, height, width]. A batch comes out standardised."""
+
+    def __init__(
+        self, pixels: Tensor, labels: Tensor, mean: Tensor, std: Tensor, flip: bool = False, shift: int = 0
+    ) -> None:
+        self.labels, self.mean, self.std, self.flip, self.shift = labels, mean, std, flip, shift
+        padded = torch.nn.functional.pad(pixels, (shift,) * 4)
+        # Every crop of every image, as a view: [images, rows down, columns across, channels, height, width].
+        self.crops = (
+            padded.unfold(2, pixels.shape[2], 1).unfold(3, pixels.shape[3], 1).permute(0, 2, 3, 1, 4, 5).numpy()
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
+        down, across = torch.randint(2 * self.shift + 1, (2, len(indices))).numpy()
+        batch = self.crops[indices, down, across]
+        if self.flip:
+            flipped = (torch.rand(len(indices)) < 0.5).numpy()
+            batch[flipped] = batch[flipped, ..., ::-1]
+        pixels = torch.from_numpy(batch).to(torch.float32, memory_format=torch.contiguous_format)
+        return {"pixel_values": pixels.sub_(self.mean).div_(self.std), "labels": self.labels[indices]}
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+@dataclass
+class Splits:
+    train: Any
+    validation: Any
+    test: Any
+    collate: Callable[[Any], Any]
+    classes: int
+
+
+def load_splits(data: Data, tokenizer: Any) -> Splits:
+    """Load images, or text if there is a tokenizer. The validation split is the same for every seed."""
+    train, test = (_read(data, split) for split in (data.train_split, data.test_split))
+    if data.validation_size >= len(train):
+        raise PruningError(f"data.validation_size={data.validation_size} leaves none of {len(train)} to train on.")
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
+    validation, rest = order[: data.validation_size], order[data.validation_size :][: data.max_train_size]
+    labels, test_labels = (_labels(split, data) for split in (train, test))
+    classes = int(max(labels.max(), test_labels.max())) + 1
+    if tokenizer is not None:
+        from transformers import DataCollatorWithPadding
+
+        def encode(split: Any, split_labels: Tensor, rows: Any) -> list[dict[str, Any]]:
+            texts = split.with_format("arrow")[data.input].to_pylist()
+            if not all(isinstance(text, str) for text in texts):
+                raise PruningError(f"The column {data.input!r} must hold text in every row, for this model.")
+            ids = tokenizer([texts[row] for row in rows], truncation=True)["input_ids"] if len(rows) else []
+            return [{"input_ids": x, "labels": int(split_labels[row])} for x, row in zip(ids, rows, strict=True)]
+
+        parts = (
+            (train, labels, rest.tolist()),
+            (train, labels, validation.tolist()),
+            (test, test_labels, range(len(test))),
+        )
+        encoded = [encode(*part) for part in parts]
+        return Splits(encoded[0], encoded[1], encoded[2], DataCollatorWithPadding(tokenizer), classes)
+    pixels = _pixels(train, data.input)
+    std, mean = torch.std_mean(pixels[rest[:5000]].float(), dim=(0, 2, 3), keepdim=True)
+    return Splits(
+        Images(pixels[rest], labels[rest], mean, std, data.flip, data.shift),
+        Images(pixels[validation], labels[validation], mean, std),
+        Images(_pixels(test, data.input), test_labels, mean, std),
+        _as_is,
+        classes,
+    )
+
+
+def _read(data: Data, split: str) -> Any:
+    import datasets
+
+    try:
+        if data.path is None:
+            table = datasets.load_dataset(data.name, split=split)
+        else:
+            table = datasets.Dataset.from_parquet(glob.escape(str(Path(data.path, f"{split}.parquet").expanduser())))
+    except Exception as error:  # the Hub client, its HTTP library and datasets share no base class
+        raise PruningError(
+            f"Cannot read the split {split!r} of {data.path or data.name}: {error}. "
+            "data.path=FOLDER reads SPLIT.parquet files from a folder."
+        ) from error
+    for column in (data.input, data.label):
+        if column not in table.column_names:
+            raise PruningError(
+                f"The data has the columns {table.column_names}, not {column!r}.{suggest(column, table.column_names)}"
+            )
+    return table
+
+
+def _labels(split: Any, data: Data) -> Tensor:
+    labels = split.with_format("arrow")[data.label].to_pylist()
+    if not labels or not all(type(label) is int and label >= 0 for label in labels):
+        raise PruningError(f"The column {data.label!r} must hold a class number, 0 or more, in every row.")
+    return torch.tensor(labels)
+
+
+def _pixels(split: Any, column: str) -> Tensor:
+    import datasets
+
+    try:
+        images = split.select_columns([column]).cast_column(column, datasets.Image())[:][column]
+        pixels = torch.from_numpy(np.stack([np.atleast_3d(image) for image in images]))
+    except (OSError, TypeError, ValueError, NotImplementedError) as error:
+        raise PruningError(f"The column {column!r} must hold images of one size, for this model: {error}") from error
+    return pixels.permute(0, 3, 1, 2).contiguous()

@@ -1,0 +1,73 @@
+"""Run the experiments of a YAML recipe, and write their models, results and plots."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.folder import output_folder
+from ..evaluation.plots import plot_curves, plot_gate_histograms
+from ..tables import format_table
+from .experiment import run_experiment
+from .loading import load_processor
+from .recipe import read_recipe
+from .recipe_data import Splits, load_splits
+from .values import setting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help="a YAML file")
+    parser.add_argument("overrides", type=setting, nargs="*", metavar="KEY=VALUE", help="such as data.path=FOLDER")
+    parser.add_argument("--only", action="append", default=[], metavar="RUN", help="just this one of the recipe's runs")
+    parser.add_argument("--output", metavar="DIR", help="default: outputs/ and the recipe's name")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results in DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    experiments = read_recipe(args.recipe, args.overrides, args.only)
+    output = args.output or Path("outputs", Path(args.recipe).stem)
+    results: dict[str, list[dict[str, Any]]] = {}
+    loaded: dict[str, Splits] = {}
+    with output_folder(output, args.overwrite) as folder:
+        for name, experiment in experiments.items():
+            tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
+            key = repr((experiment.data, experiment.model))
+            if key not in loaded:
+                loaded = {key: load_splits(experiment.data, tokenizer)}
+            for seed in experiment.seeds:
+                place = folder / name / f"seed-{seed}"
+                for control, result in run_experiment(experiment, loaded[key], tokenizer, place, seed):
+                    label = f"{name}, {control} control" if control else name
+                    results.setdefault(label, []).append({"seed": seed, **result})
+                    print(f"{label}, seed {seed}: {_row(label, [result])[1:]}", flush=True)
+        table = _write_results(results, folder)
+    print(f"\n{table}\n\nSaved to {output}")
+
+
+def _row(name: str, results: list[dict[str, Any]]) -> list[str]:
+    def mean(values: list[Any], form: str) -> str:
+        return "" if None in values else format(statistics.mean(values), form)
+
+    accuracies = [result["accuracy"] for result in results]
+    spread = f" ({min(accuracies):.2%} to {max(accuracies):.2%})" if len(results) > 1 else ""
+    return [
+        name,
+        mean([result["report"]["sparsity"] for result in results], ".1%"),
+        mean([result["report"]["parameters_after"] for result in results], ",.0f"),
+        mean([result["validation_accuracy"] for result in results], ".2%"),
+        mean(accuracies, ".2%") + spread,
+        mean([result["seconds"] for result in results], ".0f"),
+    ]
+
+
+def _write_results(results: dict[str, list[dict[str, Any]]], folder: Path) -> str:
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    header = ["run", "sparsity", "parameters", "validation accuracy", "test accuracy", "seconds"]
+    rows = [_row(name, runs) for name, runs in results.items()]
+    markdown = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    (folder / "results.md").write_text(markdown.replace("_", r"\_"), encoding="utf-8")
+    plot_curves({name: runs[0]["curve"] for name, runs in results.items()}, folder / "curves.png")
+    if histograms := {name: runs[0]["gate_histogram"] for name, runs in results.items() if runs[0]["gate_histogram"]}:
+        plot_gate_histograms(histograms, folder / "gates.png")
+    return format_table(header, rows)

@@ -1,0 +1,21 @@
+"""What the methods that prune during training have in common."""
+
+from dataclasses import dataclass
+
+from ..config import PruningConfig
+from ..errors import PruningError
+
+
+@dataclass(kw_only=True)
+class TrainingConfig(PruningConfig):
+    """`apply_pruning` prepares the model, and `PruningCallback` prunes it as it trains."""
+
+    structures = ("weight", "unit")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.refit:
+            raise PruningError(f"{type(self).__name__} trains the weights, so it has no use for refit.")
+
+    def default_scope(self) -> str:
+        return "layer" if self.structure == "unit" else "global"

@@ -1,0 +1,91 @@
+"""Sigmoid gates on a target's weights or units.
+
+The gated weight exists only while its module runs. A parametrization would rename the weight, which checkpoints
+and peft do not survive.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .base import Target
+from .weights import WeightTarget
+
+SUFFIX = "_pruning_gate"
+_GATES = "_hf_prune_gates"
+
+
+class _GatedWeight(torch.autograd.Function):
+    """`gain * weight * sigmoid(scores)`, in as few passes over memory as torch's kernels allow."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scores: Tensor, gain: float) -> Tensor:
+        gates = scores.sigmoid()
+        gated = torch.addcmul(gates.new_zeros(()), weight, gates, value=gain)
+        ctx.save_for_backward(gates, gated)
+        ctx.gain = gain
+        return gated.to(weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        gates, gated = ctx.saved_tensors
+        for_weight = (
+            torch.addcmul(gates.new_zeros(()), grad, gates, value=ctx.gain) if ctx.needs_input_grad[0] else None
+        )
+        for_scores = grad * gated
+        return for_weight, for_scores.addcmul_(for_scores, gates, value=-1), None
+
+
+class Gate:
+    """Building one attaches it. Scores start at 0, so a gain of 2 leaves the model's outputs as they were."""
+
+    def __init__(self, target: Target, gain: float) -> None:
+        self.target, self.gain = target, gain
+        self.slot = target.slots()[-1]
+        self.name = self.slot.attribute + SUFFIX
+        module, weight = self.slot.module, self.slot.tensor
+        shape = weight.shape if isinstance(target, WeightTarget) else target.shape
+        module.register_parameter(self.name, nn.Parameter(weight.new_zeros(shape, dtype=torch.float32)))
+        vars(module).setdefault(_GATES, []).append(self)
+        self._hooks = [
+            module.register_forward_pre_hook(self._shadow),
+            module.register_forward_hook(self._unshadow, always_call=True),
+        ]
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return getattr(self.slot.module, self.name)
+
+    def scores(self) -> Tensor:
+        """The scores, in the target's shape."""
+        scores = self.parameter.detach()
+        return self.target.to_matrices(scores) if isinstance(self.target, WeightTarget) else scores
+
+    def _gated_weight(self, module: nn.Module) -> Tensor:
+        weight, scores = getattr(module, self.slot.attribute), getattr(module, self.name)
+        if isinstance(self.target, WeightTarget):
+            return _GatedWeight.apply(weight, scores, self.gain)
+        return (weight * self.target.gated(self.gain * scores.sigmoid())[1]).to(weight.dtype)
+
+    def _shadow(self, module: nn.Module, args: Any) -> None:
+        vars(module)[self.slot.attribute] = self._gated_weight(module)
+
+    def _unshadow(self, module: nn.Module, args: Any, output: Any) -> None:
+        vars(module).pop(self.slot.attribute, None)
+
+    @torch.no_grad()
+    def fold(self) -> None:
+        """Multiply the gates into the weights, and take them off the module."""
+        module = self.slot.module
+        self.slot.tensor.copy_(self._gated_weight(module))
+        for hook in self._hooks:
+            hook.remove()
+        delattr(module, self.name)
+        vars(module)[_GATES].remove(self)
+
+
+def gates_of(model: nn.Module) -> Iterator[Gate]:
+    for module in model.modules():
+        yield from vars(module).get(_GATES, ())

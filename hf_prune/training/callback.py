@@ -1,0 +1,117 @@
+"""The one Trainer callback."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from .. import internals
+from ..api import finalize_pruning
+from ..checkpoint.record import read_record
+from ..errors import PruningError
+from ..methods import GateConfig, GradualConfig, IMPConfig
+from ..pending import pending_of, restore_masks
+from ..report import pruning_report
+from ..structures.zeros import zero_keepers
+from .gates import GateSchedule
+from .gradual import GradualSchedule
+from .imp import IMPSchedule
+from .schedule import Run, Schedule
+
+_SCHEDULES: dict[type, type[Schedule]] = {
+    GateConfig: GateSchedule,
+    GradualConfig: GradualSchedule,
+    IMPConfig: IMPSchedule,
+}
+
+
+class PruningCallback(TrainerCallback):
+    """Drives whatever config was applied to the model, keeps its zeros, and finalises it when training ends."""
+
+    def __init__(self) -> None:
+        self._model: Any = None
+        self._schedule: Schedule | None = None
+        self._sparsity = 0.0
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        _refuse_sharding(args)
+        # A resume loads the weights before training begins, so a model from a checkpoint must be ready for it now.
+        pending_of(_base(model))
+        restore_masks(_base(model))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        _refuse_sharding(args)
+        base = _base(model)
+        if read_record(base) is None:
+            raise PruningError("PruningCallback has nothing to drive. Call apply_pruning on the model first.")
+        pending = pending_of(base)
+        if pending and any(hasattr(module, "get_base_layer") for module in base.modules()):
+            raise PruningError(
+                f"{type(pending.config).__name__} changes the base weights, which peft freezes and its checkpoints "
+                "leave out. Call finalize_pruning before adding adapters."
+            )
+        restore_masks(base)
+        internals.call_first(self)
+        self._model, self._schedule = base, None
+        if pending is None:
+            self._sparsity = pruning_report(base).sparsity
+            return
+        saved = state.stateful_callbacks.setdefault("PruningCallback", {})
+        if state.global_step and "memory" not in saved:
+            raise PruningError(
+                "This checkpoint was written without PruningCallback, so there is no schedule to resume."
+            )
+        run = Run(args, state, kwargs["optimizer"], kwargs["lr_scheduler"], args.eval_strategy != "no")
+        schedule_class = next(value for key, value in _SCHEDULES.items() if isinstance(pending.config, key))
+        self._schedule = schedule_class(pending, run, saved.setdefault("memory", {}))
+        pending.driven = True
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._schedule:
+            self._schedule.before_step()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._schedule:
+            self._schedule.before_update()
+
+    @torch.no_grad()
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Masked gradients are not enough: momentum from before a mask grew, and optimizers like Muon, revive zeros."""
+        if self._schedule:
+            self._schedule.after_update()
+        for keeper in zero_keepers(self._model):
+            if keeper.parameter.grad is not None:
+                keeper.parameter.mul_(keeper.factor())
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._schedule:
+            self._schedule.after_step(control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        if self._schedule:
+            self._schedule.after_evaluation(metrics, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self._model is not None and "loss" in logs:
+            extra = self._schedule.logs() if self._schedule else {"sparsity": self._sparsity}
+            logs.update(extra)
+            state.log_history[-1].update(extra)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._schedule:
+            self._schedule.at_end()
+        finalize_pruning(self._model)
+        self._model = self._schedule = None
+
+
+def _base(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _refuse_sharding(args: Any) -> None:
+    for name in ("FSDP", "DeepSpeed"):
+        if getattr(args, name.lower(), None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
+            raise PruningError(
+                f"PruningCallback needs whole parameters, and {name} shards them. Use one device or DDP."
+            )

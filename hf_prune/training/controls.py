@@ -1,0 +1,56 @@
+"""The controls that a lottery ticket must beat."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .. import internals
+from ..checkpoint.record import new_record, recorded_targets, write_record
+from ..config import check_choice
+from ..errors import PruningError
+from ..pending import pending_of, restore_masks
+from ..runtime.experts import CompactExperts
+
+
+def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:
+    """Return an untrained copy of a pruned model, to train as the ticket was trained.
+
+    Args:
+        ticket: A finished, pruned model.
+        control: "reinit" for the same mask with fresh weights, or "random" for fresh weights under a random mask
+            with as many zeros in each layer. For a compact model the two are the same.
+        seed: For the weights and the mask.
+    """
+    check_choice("control", control, ("reinit", "random"))
+    if pending_of(ticket) or not recorded_targets(ticket):
+        raise PruningError("A control needs a pruned, finalised model.")
+    model = copy.deepcopy(ticket)
+    masks = [(target, target.alive()) for target, _ in recorded_targets(model)]
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        _reinitialise(model)
+        if control == "random":
+            masks = [(target, keep.flatten()[torch.randperm(keep.numel())].view(keep.shape)) for target, keep in masks]
+    for target, keep in masks:
+        for slot, mask in target.masks(keep):
+            slot.tensor.data.masked_fill_(~mask, 0)
+    restore_masks(model)
+    record = new_record(model)
+    record.pop("rounds", None)
+    write_record(model, {**record, "notes": [f"This is the {control!r} control of a ticket."]})
+    return model
+
+
+def _reinitialise(model: Any) -> None:
+    if isinstance(model, PreTrainedModel):
+        internals.reinitialise(model)
+        for module in model.modules():
+            if isinstance(module, CompactExperts):
+                for parameter in module.parameters():
+                    parameter.normal_(0, model.config.get_text_config().initializer_range)
+    else:
+        for module in model.modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()

@@ -1,0 +1,12 @@
+# Gradual magnitude pruning of DistilBERT to 80% zeros while it goes on training on SST-2.
+model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+# SST-2's test labels are not public, so its validation split is the test.
+data: {name: stanfordnlp/sst2, input: sentence, test_split: validation}
+training:
+  num_train_epochs: 1
+  per_device_train_batch_size: 64
+  learning_rate: 1e-4
+  warmup_steps: 20
+  train_sampling_strategy: group_by_length
+  logging_steps: 25
+pruning: {method: gradual, sparsity: 0.8, start: 0, end: 0.6, layout: compact}

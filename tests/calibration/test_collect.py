@@ -1,0 +1,124 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from hf_prune import (
+    CoverageWarning,
+    FisherConfig,
+    HeaprConfig,
+    PruningError,
+    Statistics,
+    WandaConfig,
+    apply_pruning,
+    calibrate,
+    pruning_report,
+)
+from tests import tiny
+
+FISHER = FisherConfig(sparsity=0.5, group_size=1)
+
+
+def assert_close(first, second):
+    for name, sums in first.sums.items():
+        for key, value in sums.items():
+            torch.testing.assert_close(second[name][key], value, rtol=1e-3, atol=float(value.abs().max()) * 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", ["laguna", "gpt2", "bert", "t5"])
+def test_padding_and_batch_size_do_not_count(family, side):
+    model, tokenizer = tiny.build(family), tiny.tokenizer()
+    texts = ["A short one.", "A longer sentence, with more in it.", "Same length."]
+    padded = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    alone = [tokenizer(text, return_tensors="pt") for text in texts]
+    one_by_one = FisherConfig(sparsity=0.5, group_size=1, calibration_batch_size=1)
+    assert_close(calibrate(model, one_by_one, alone), calibrate(model, FISHER, [padded]))
+
+
+def test_one_forward_and_one_backward_with_the_model_left_as_it_was():
+    model = tiny.build("granitemoe", dtype=torch.bfloat16, max_position_embeddings=131_072).train()
+    model.model.layers[0].eval().requires_grad_(False)
+    flags = lambda: ([m.training for m in model.modules()], [p.requires_grad for p in model.parameters()])  # noqa: E731
+    before, state, calls = flags(), tiny.snapshot(model), []
+    model.model.norm.register_forward_hook(lambda module, args, output: calls.append(tuple(output.shape)))
+    model.model.norm.register_full_backward_hook(lambda *_: calls.append("backward"))
+    with torch.inference_mode():
+        calibrate(model, FISHER, tiny.token_ids())
+    assert calls == [(8, 24, 32), "backward"]
+    assert flags() == before
+    assert tiny.same_state(model, state)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_failure_leaves_the_model_as_it_was():
+    model = tiny.build("granitemoe").train()
+    with torch.no_grad():
+        model.model.layers[0].input_layernorm.weight.fill_(torch.nan)
+    with pytest.raises(PruningError, match="NaN"):
+        apply_pruning(model, FISHER, tiny.token_ids())
+    assert model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert pruning_report(model).method is None
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_statistics_are_saved_and_serve_other_sparsities_and_methods(name, tmp_path):
+    calibrate(tiny.build("qwen3_moe"), FISHER, tiny.token_ids()).save_pretrained(tmp_path / name)
+    for config in (FisherConfig(sparsity=0.25, group_size=4), HeaprConfig(sparsity=0.6, group_size=2)):
+        direct = apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids())
+        assert tiny.same_state(
+            apply_pruning(tiny.build("qwen3_moe"), config, str(tmp_path / name)), direct.state_dict()
+        )
+
+
+def test_statistics_refuse_another_model_and_what_they_lack(tmp_path):
+    statistics = calibrate(tiny.build("qwen3_moe"), FISHER, tiny.token_ids())
+    with pytest.raises(PruningError, match="another model"):
+        apply_pruning(tiny.build("qwen3_moe", seed=1), FISHER, statistics)
+    with pytest.raises(PruningError, match="lack"):
+        apply_pruning(tiny.build("qwen3_moe"), WandaConfig(sparsity=0.5), statistics)
+    statistics["model.layers.0.mlp.experts"]["fisher"][0] = torch.nan
+    with pytest.raises(PruningError, match="NaN"):
+        apply_pruning(tiny.build("qwen3_moe"), FISHER, statistics)
+    save_file({"weight": torch.ones(1)}, tmp_path / "weights.safetensors")
+    with pytest.raises(PruningError, match="no hf_prune statistics"):
+        Statistics.from_pretrained(tmp_path / "weights.safetensors")
+
+
+@pytest.mark.parametrize("method", [FisherConfig, HeaprConfig])
+def test_an_expert_that_got_no_token_is_not_stripped(method):
+    model, ids = tiny.build("qwen3_moe", num_experts=16), tiny.token_ids(1, 4)
+    config = method(sparsity=0.4, group_size=4)
+    with pytest.warns(CoverageWarning, match="got none"):
+        statistics = calibrate(model, config, ids)
+        rows = pruning_report(apply_pruning(model, config, statistics)).layers
+    unseen = [w for row in rows for w, n in zip(row.widths, statistics[row.name]["tokens"][::24], strict=True) if not n]
+    assert unseen
+    assert min(unseen) >= 12
+
+
+@pytest.mark.parametrize("family", ["whisper", "vit"])
+def test_audio_and_images_need_no_labels(family):
+    model = tiny.build(family)
+    loader = torch.utils.data.DataLoader([(x, 0) for x in tiny.inputs(model)[model.main_input_name]], batch_size=3)
+    assert all(
+        sums["fisher"].all() for sums in calibrate(model, FisherConfig(sparsity=0.5, refit=False), loader).sums.values()
+    )
+    with pytest.raises(PruningError, match=model.main_input_name):
+        calibrate(model, FISHER, ["text"])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (torch.tensor([[1, 999]]), "this model's tokenizer"),
+        (torch.rand(2, 5), "integers"),
+        (torch.tensor([[5]]), "two tokens"),
+        (["text"], "tokenizer="),
+    ],
+)
+def test_data_that_does_not_fit_the_model_is_refused(data, message):
+    with pytest.raises(PruningError, match=message):
+        calibrate(tiny.build("llama"), FISHER, data)

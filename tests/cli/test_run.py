@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from hf_prune import pruning_report
+from hf_prune.cli.main import main
+from hf_prune.cli.recipe_data import Images
+from hf_prune.cli.values import parse_yaml
+from tests import tiny
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    columns = {
+        "img": [Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)) for _ in range(40)],
+        "image": [Image.fromarray(random.integers(256, size=(28, 28), dtype=np.uint8)) for _ in range(40)],
+        "sentence": [f"sentence {number**3}" for number in range(40)],
+        "label": [number % 2 for number in range(40)],
+    }
+    for split in ("train", "test", "validation"):
+        datasets.Dataset.from_dict(columns).to_parquet(folder / f"{split}.parquet")
+    tiny.build("distilbert").save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    return folder
+
+
+def run(recipe, data, output, *extra):
+    small = [f"data.path={data}", "data.validation_size=8", "training.max_steps=8", "training.use_cpu=true"]
+    return main(["run", str(recipe), *small, "training.disable_tqdm=true", *extra, "--output", str(output)])
+
+
+@pytest.mark.filterwarnings("ignore:No gate closed")
+@pytest.mark.parametrize(
+    ("recipe", "extra", "run_name", "sparsity"),
+    [
+        ("cifar10_gates", ["model.hidden_sizes=[8]"], "published", 0),
+        ("lenet_filters", ["pruning.max_drop=1"], "run", 65 / 70),
+        ("lenet_lottery", ["seeds=[0]", "model.hidden_size=20"], "ticket", 0.9),
+        ("distilbert_sst2", ["model={data}/model"], "run", 0.8),
+    ],
+)
+def test_each_recipe_runs_and_its_model_loads(recipe, extra, run_name, sparsity, data, tmp_path):
+    assert run(RECIPES / f"{recipe}.yaml", data, tmp_path, *(item.format(data=data) for item in extra)) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results[run_name][0]["report"]["sparsity"] == pytest.approx(sparsity, abs=1e-3)
+    model = transformers.AutoModel.from_pretrained(tmp_path / run_name / "seed-0")
+    assert pruning_report(model).sparsity == pytest.approx(sparsity, abs=1e-3)
+    assert (tmp_path / "curves.png").stat().st_size > 0
+    assert (tmp_path / "gates.png").exists() == (recipe == "cifar10_gates")
+    assert ("ticket, random control" in (tmp_path / "results.md").read_text()) == (recipe == "lenet_lottery")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("training.learning_rat=1", "Did you mean 'learning_rate'"),
+        ("pruning.round=3", "Did you mean 'rounds'"),
+        ("data.input=imag", "Did you mean 'image'"),
+        ("data.input=sentence", "must hold images"),
+        ("data.path=nowhere", "Cannot read the split"),
+        ("seeds=3", "must be lists"),
+    ],
+)
+def test_a_faulty_recipe_is_named(extra, message, data, tmp_path, capsys):
+    assert run(RECIPES / "lenet_filters.yaml", data, tmp_path / "out", extra) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_recipe_cannot_run_code(data, tmp_path, capsys):
+    (tmp_path / "recipe.yaml").write_text("model: !!python/object/apply:os.getcwd []")
+    assert run(tmp_path / "recipe.yaml", data, tmp_path / "out") == 1
+    assert "not valid YAML" in capsys.readouterr().err
+
+
+def test_values_are_read_as_people_type_them():
+    assert parse_yaml("[1e-4, 25%, '2:4', 2:4, 3]".encode("utf-8-sig"), "") == [1e-4, 0.25, "2:4", "2:4", 3]
+
+
+def test_augmentation_gives_shifted_and_flipped_copies():
+    torch.manual_seed(0)
+    image = torch.arange(1, 33, dtype=torch.uint8).view(2, 4, 4)
+    padded = torch.nn.functional.pad(image, (1, 1, 1, 1))
+    crops = [padded[:, down : down + 4, across : across + 4] for down in range(3) for across in range(3)]
+    expected = {tuple(variant.flatten().tolist()) for crop in crops for variant in (crop, crop.flip(-1))}
+    images = Images(image[None], torch.tensor([0]), torch.tensor(0.0), torch.tensor(1.0), flip=True, shift=1)
+    assert {tuple(row) for row in images.__getitems__([0] * 300)["pixel_values"].flatten(1).tolist()} == expected

@@ -1,0 +1,95 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from hf_prune import RandomConfig, apply_pruning
+from hf_prune.runtime import cpu_kernels, matmul
+from hf_prune.runtime.experts import CompactExperts
+from tests import tiny
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def gate(x):
+    first, second = x.chunk(2, dim=-1)
+    return functional.silu(first) * second
+
+
+def token_by_token(module, x, index, weights):
+    gate_up = module.gate_up_proj.double().split([2 * width for width in module.widths])
+    down = module.down_proj.double().split(list(module.widths))
+    rows = [
+        sum((w * gate(gate_up[e] @ row) @ down[e] for e, w in zip(es, ws, strict=True) if e < len(down)), 0 * row)
+        for row, es, ws in zip(x.double(), index.tolist(), weights.tolist(), strict=True)
+    ]
+    return torch.stack(rows)
+
+
+@given(
+    widths=st.lists(st.integers(1, 40), min_size=2, max_size=5),
+    hidden=st.integers(1, 50),
+    tokens=st.sampled_from([1, 2, 5, 100]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    grad=st.booleans(),
+)
+def test_every_path_equals_the_definition(widths, hidden, tokens, dtype, grad):
+    torch.manual_seed(0)
+    atoms = sum(widths)
+    module = CompactExperts(torch.randn(2 * atoms, hidden) / hidden**0.5, torch.randn(atoms, hidden) / 6, widths, gate)
+    module, x = module.to(dtype), torch.randn(tokens, hidden).to(dtype)
+    weights, index = torch.rand(tokens, len(widths) + 1).to(dtype).topk(2)  # the last index means "no expert"
+    with torch.set_grad_enabled(grad):
+        output = module(x, index, weights)
+    tolerance = 1e-5 if dtype == torch.float32 else 0.05
+    assert output.dtype == dtype
+    torch.testing.assert_close(
+        output.double(), token_by_token(module, x, index, weights), atol=tolerance, rtol=tolerance
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", tiny.MOES)
+def test_compact_has_the_logits_gradients_and_text_of_masked(family, device):
+    masked, compact = (
+        apply_pruning(
+            tiny.build(family).to(device), RandomConfig(sparsity=0.4, structure="unit", group_size=5, layout=layout)
+        )
+        for layout in ("masked", "compact")
+    )
+    ids = tiny.token_ids().to(device)
+    outputs = [model(ids, labels=ids) for model in (masked, compact)]
+    torch.testing.assert_close(outputs[0].logits, outputs[1].logits)
+    for output in outputs:
+        output.loss.backward()
+    for (name, theirs), ours in zip(masked.named_parameters(), compact.parameters(), strict=True):
+        if ".experts." in name:
+            torch.testing.assert_close(ours.grad.norm(), theirs.grad.norm())
+        else:
+            torch.testing.assert_close(ours.grad, theirs.grad)
+    texts = [model.generate(ids[:2, :4], max_new_tokens=8, do_sample=False) for model in (masked, compact)]
+    assert torch.equal(*texts)
+
+
+def test_decoding_takes_the_kernel_and_prefill_does_not(monkeypatch):
+    model = apply_pruning(tiny.build("granitemoe"), RandomConfig(sparsity=0.5, structure="unit", group_size=4))
+    sizes, decode = [], cpu_kernels.decode
+    monkeypatch.setattr(cpu_kernels, "decode", lambda x, *rest: sizes.append(len(x)) or decode(x, *rest))
+    with torch.inference_mode():
+        model.generate(tiny.token_ids(1, 50), max_new_tokens=3, min_new_tokens=3)
+    assert sizes == [1] * 4
+
+
+def test_widened_products_have_the_values_and_gradients_of_fp32(monkeypatch):
+    monkeypatch.setattr(matmul, "_cpu_lacks", lambda dtype: dtype == torch.bfloat16)
+    narrow = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((2, 5, 8), (3, 8), (3,))]
+    wide = [tensor.detach().float().requires_grad_() for tensor in narrow]
+    with matmul.WideProducts():
+        outputs = [functional.linear(*tensors) for tensors in (narrow, wide)]
+    for output in outputs:
+        output.sum().backward()
+    for ours, theirs in zip(
+        (outputs[0], *(t.grad for t in narrow)), (outputs[1], *(t.grad for t in wide)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs.bfloat16(), atol=0.04, rtol=0.02)

@@ -1,0 +1,86 @@
+"""Each private corner of transformers that hf_prune leans on."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import TrainerCallback, TrainerControl
+from transformers.trainer_callback import CallbackHandler
+
+from hf_prune import RandomConfig, apply_pruning, internals
+from tests import tiny
+
+
+def test_the_gate_function_is_the_familys_and_holds_no_weights():
+    experts = tiny.build("qwen3_moe").model.layers[0].mlp.experts
+    gate, weight = internals.gate_function(experts), weakref.ref(experts.gate_up_proj)
+    del experts
+    gc.collect()
+    assert weight() is None
+    x = torch.randn(3, 10)
+    assert torch.equal(gate(x), torch.nn.functional.silu(x[:, :5]) * x[:, 5:])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "vit"])
+def test_saved_names_convert_back(family, tmp_path):
+    model = tiny.build(family)
+    model.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert not saved.keys() <= model.state_dict().keys()
+    internals.to_model_names(model, saved)
+    assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in saved.items())
+    internals.set_weight_conversions(model, [])
+    model.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == saved.keys()
+
+
+def test_a_loaded_model_is_not_quantized_and_uses_stock_experts_where_it_can(tmp_path):
+    config = RandomConfig(sparsity=0.5, structure="unit", group_size=4, exclude_modules=["layers.0"])
+    apply_pruning(tiny.build("qwen3_moe"), config).save_pretrained(tmp_path)
+    model = tiny.load("qwen3_moe", tmp_path)
+    assert model.get_experts_implementation() == tiny.build("qwen3_moe").get_experts_implementation()
+    assert model.half().dtype == torch.float16
+    assert not hasattr(model, "hf_quantizer")
+
+
+def test_optional_keys_are_a_list_of_patterns():
+    assert all(isinstance(pattern, str) for pattern in internals.optional_key_patterns(tiny.build("gpt2")))
+
+
+def test_a_callback_can_move_to_the_front():
+    class Eager(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            internals.call_first(self)
+
+    handler = CallbackHandler([TrainerCallback(), Eager()], None, None, None, None)
+    handler.on_train_begin(None, None, TrainerControl())
+    assert [type(callback) for callback in handler.callbacks] == [Eager, TrainerCallback]
+
+
+def test_a_loaded_model_can_be_drawn_afresh(tmp_path):
+    tiny.build("bert").save_pretrained(tmp_path)
+    model = tiny.load("bert", tmp_path)
+    before = model.classifier.weight.clone()
+    internals.reinitialise(model)
+    assert not torch.equal(model.classifier.weight, before)
+
+
+def test_import_is_light_and_changes_no_setting(run_python):
+    code = """
+import sys, torch
+settings = lambda: (torch.get_num_threads(), torch.backends.mkldnn.enabled, torch.is_grad_enabled())
+torch.set_num_threads(1)
+before = settings()
+from transformers import LlamaForCausalLM, TrainerCallback
+known = set(sys.modules)
+import hf_prune
+assert not {"numba", "datasets", "peft", "matplotlib"} & (set(sys.modules) - known)
+from tests import tiny
+config = hf_prune.RandomConfig(sparsity=0.5, structure="unit", group_size=4)
+model = hf_prune.apply_pruning(tiny.build("granitemoe"), config)
+model.generate(tiny.token_ids(1, 2), max_new_tokens=2)
+print("numba" in sys.modules, settings() == before)
+"""
+    assert run_python("-c", code).split() == ["True", "True"]
