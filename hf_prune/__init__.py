@@ -1,9 +1,9 @@
 """Prune Hugging Face models. Importing this also lets `from_pretrained` load pruned checkpoints."""
 
+from . import plugin  # noqa: F401
 from .api import apply_pruning, calibrate, finalize_pruning
 from .calibration.sources import TextSource
 from .calibration.statistics import Statistics
-from .checkpoint import loader  # noqa: F401
 from .config import PruningConfig, register_method
 from .errors import CoverageWarning, PruningError
 from .methods import (

@@ -12,6 +12,7 @@ from .config import PruningConfig, method_of
 from .errors import PruningError
 from .methods.during_training import TrainingConfig
 from .oneshot import OneShot
+from .structures.lora import has_adapters, without_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +50,7 @@ def finalize_pruning(model: Model) -> Model:
     """
     if read_record(model) is None:
         raise PruningError("This model has not been pruned. Call apply_pruning first.")
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    base = without_adapters(model)
     if unfinished := pending.pending_of(base):
         unfinished.finish()
     pending.restore_masks(base)
@@ -60,7 +61,7 @@ def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
     """A copy of the config, validated again in case a field was set after construction."""
     if not isinstance(model, nn.Module):
         raise PruningError(f"Expected a loaded model, not a {type(model).__name__}.")
-    if any(hasattr(module, "get_base_layer") for module in model.modules()):
+    if has_adapters(model):
         raise PruningError("The model has peft adapters. Prune before adding them, or merge them first.")
     if (read_record(model) or {}).get("pending"):
         raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from . import internals
 from .checkpoint.layout import extend_layout, read_layout
 from .checkpoint.record import new_record, stored_name, write_record
 from .config import PruningConfig
@@ -14,11 +15,14 @@ from .planning import Budget, Plan
 from .structures.base import Target
 from .structures.dense import DenseUnits
 from .structures.experts import ExpertAtoms
+from .structures.find import passed_over
 from .structures.portable import change_config, describe
 
 
 def check_layout(model: nn.Module, targets: Sequence[Target], budget: Budget) -> None:
     """Refuse, before any calibration, a portable layout that the model's config cannot describe."""
+    if budget.config.structure == "unit" and budget.config.layout != "masked":
+        _check_whole_model(model)
     if budget.config.layout != "portable":
         return
     if read_layout(model) is not None:
@@ -32,12 +36,25 @@ def check_layout(model: nn.Module, targets: Sequence[Target], budget: Budget) ->
         )
 
 
+def _check_whole_model(model: Any) -> None:
+    """New shapes go into the config of the model that was passed, so it must be the one that will be saved."""
+    if not isinstance(model, PreTrainedModel):
+        for name, module in model.named_modules():
+            if isinstance(module, PreTrainedModel):
+                raise PruningError(f"Pass the transformers model at {name!r} itself, or it could not be loaded again.")
+    elif model.base_model is model and internals.is_part_of_loaded_model(model):
+        raise PruningError(
+            f"This {type(model).__name__} is part of a {model.config.architectures[0]}, which could not be loaded "
+            "again. Pass the whole model, and choose parts with target_modules."
+        )
+
+
 def note_pruning(
     model: nn.Module, targets: Sequence[Target], config: PruningConfig, active_shares: Mapping[str, float] | None = None
 ) -> None:
     """Add a step to the model's record. Call it before the targets change."""
     record = new_record(model)
-    record.pop("notes", None)
+    record["notes"] = passed_over(model, config) if isinstance(targets[0], DenseUnits) else []
     record["configs"].append(config.to_dict())
     for target in targets:
         row = record["targets"].setdefault(stored_name(model, target.name), {"kind": target.kind, "size": target.size})
@@ -46,6 +63,8 @@ def note_pruning(
             row["active_share"] = row.get("active_share", 1.0) * active_shares[target.name]
         elif config.layout == "compact":
             row.pop("active_share", None)
+    if isinstance(model, PreTrainedModel):
+        vars(model)["name_or_path"] = ""  # or peft would name the unpruned model as its adapters' base
     write_record(model, record)
 
 

@@ -29,6 +29,12 @@ def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
     model._weight_conversions = conversions
 
 
+def is_part_of_loaded_model(model: Any) -> bool:
+    """Whether `from_pretrained` built the model only as part of another class's: it marks just the one it returns."""
+    other_class = type(model).__name__ not in (model.config.architectures or [type(model).__name__])
+    return other_class and bool(model.config.name_or_path) and not hasattr(model, "_weight_conversions")
+
+
 def to_model_names(model: Any, saved: dict[str, Tensor]) -> None:
     """Convert, in place, tensors as `save_pretrained` wrote them to the model's own, as `from_pretrained` would."""
     own = model.state_dict(keep_vars=True)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import signal
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +26,7 @@ from .structures.dense import DenseUnits
 from .structures.experts import ExpertAtoms
 from .structures.find import find_targets
 from .structures.refit import refitted_weights
+from .structures.weights import WeightTarget
 
 
 class OneShot:
@@ -67,6 +70,7 @@ class OneShot:
         if not any(pool.count for pool in self.budget.pools):
             note_pruning(self.model, self.targets, self.config)
             return
+        fits = []
         with _undone_on_error() as old_values:
             if self.method.solves:
                 plan, shares = self._solve(old_values), {}
@@ -75,9 +79,12 @@ class OneShot:
                 tokens = self._tokens(sums)
                 plan = self._select(sums, tokens)
                 shares = self._active_shares(plan, tokens)
-                self._refit(plan)
-        note_pruning(self.model, self.targets, self.config, shares)
-        apply_plan(self.model, self.targets, plan, self.config.layout)
+                fits = self._refit(plan)
+        with _uninterrupted():
+            for consumer, weights in fits:
+                consumer.assign(weights)
+            note_pruning(self.model, self.targets, self.config, shares)
+            apply_plan(self.model, self.targets, plan, self.config.layout)
 
     def _collect(self, wanted: Wanted) -> Sums:
         if self.saved or not wanted:
@@ -123,16 +130,14 @@ class OneShot:
         self._tokens(all_tokens)
         return {target.name: target.alive() for target in self.targets}
 
-    def _refit(self, plan: Plan) -> None:
+    def _refit(self, plan: Plan) -> list[tuple[WeightTarget, Tensor]]:
         """Every fit sees the unpruned model's activations, so saved statistics give the same result as data."""
-        fits = [
+        return [
             (target.consumer, refitted_weights(target, sums[name], plan[target.name]).to(target.consumer.weight.dtype))
             for sums in self._collect_by_block(self.for_refit, changes=False)
             for name, target in self.refitted.items()
             if name in sums
         ]
-        for consumer, weights in fits:
-            consumer.assign(weights)
 
     def _active_shares(self, plan: Plan, tokens: Mapping[str, Sequence[int]]) -> dict[str, float]:
         """For each compact layer of experts, the share of its work per token that is left, under the seen routing."""
@@ -156,3 +161,19 @@ def _undone_on_error() -> Iterator[list[tuple[Tensor, Tensor]]]:
         raise
     finally:
         old_values.clear()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that no model is left half pruned."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        signal.raise_signal(signal.SIGINT)

@@ -40,12 +40,6 @@ def begin(model: nn.Module, config: TrainingConfig) -> None:
     # IMP stops at the floors, however many rounds are asked for, and a penalty has no budget to check.
     clamp = isinstance(config, IMPConfig) or config.sparsity is None
     check_layout(model, targets, Budget(targets, config, original_sizes(model, targets), clamp))
-    if isinstance(config, GateConfig):
-        for target in targets:
-            if isinstance(model.get_submodule(target.modules[0].rpartition(".")[0]), nn.MultiheadAttention):
-                raise PruningError(
-                    f"Cannot gate {target.name}: its parent never calls it. exclude_modules can spare it."
-                )
     note_pruning(model, targets, config)
     write_record(model, {**new_record(model), "pending": True})
     if isinstance(config, GateConfig):
@@ -133,12 +127,15 @@ class Pending:
             plan = self.plan(self.sparsity() if self.config.sparsity is None else self.config.sparsity)
         else:
             plan = {target.name: target.alive() for target in self.targets}
+        if not isinstance(self.config, IMPConfig) and (reached := self.sparsity()) < (self.config.sparsity or 0) - 0.05:
+            warn_and_note(
+                record, f"Training ended at {reached:.0%} sparsity. The rest went in one step, with no recovery."
+            )
         if gates:
             scores = torch.cat([gate.scores().flatten().cpu() for gate in gates])
             record["gate_histogram"] = torch.histc(scores.sigmoid(), 100, 0, 1).long().tolist()
             if scores.min() >= self.closed_score() and self.config.sparsity is None:
-                record["notes"] = [self._why_none_closed(float(scores.min().sigmoid()))]
-                warnings.warn(record["notes"][0], stacklevel=2)
+                warn_and_note(record, self._why_none_closed(float(scores.min().sigmoid())))
         for gate in gates:
             gate.fold()
         for hook in self._hooks:
@@ -163,6 +160,12 @@ class Pending:
                 "gate_learning_rate, use an Adam-like optimizer, or give a target sparsity."
             )
         return f"No gate closed: the lowest is {lowest:.2f}, not under {self.config.threshold}. {why}"
+
+
+def warn_and_note(record: dict[str, Any], message: str) -> None:
+    """Say it now, and in every later report."""
+    record["notes"].append(message)
+    warnings.warn(message, stacklevel=3)
 
 
 def _check_driven(model: nn.Module, args: Any) -> None:

@@ -12,6 +12,7 @@ from .checkpoint.record import new_record, recorded_targets, stored_name, stored
 from .runtime.experts import CompactExperts, is_experts
 from .structures.base import Target, UnitTarget
 from .structures.layers import walk
+from .structures.lora import without_adapters
 from .tables import format_bytes, format_table
 
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
@@ -91,7 +92,7 @@ def _span(widths: list[int] | None) -> str:
 
 def pruning_report(model: Any) -> PruningReport:
     """Count what is left of a pruned model. A peft model is counted without its adapters."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_adapters(model)
     record = new_record(model)
     config = record["configs"][-1] if record["configs"] else {}
     saved = record["targets"]

@@ -4,14 +4,17 @@ Samples are trimmed and then batched with others of the same shape, so that no s
 none depends on the batch size.
 """
 
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 from transformers import PreTrainedModel
 
 from ..config import PruningConfig
@@ -35,14 +38,14 @@ class Batch:
     #: The position of each sample in the calibration data.
     indices: list[int]
 
-    def run(self, model: nn.Module, **extra: Any) -> Any:
+    def run(self, model: nn.Module) -> Any:
         device = input_device(model)
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         inputs = {
             key: value.to(device, dtype if value.is_floating_point() else None, copy=True)
             if isinstance(value, Tensor)
             else value
-            for key, value in {**self.inputs, **extra}.items()
+            for key, value in self.inputs.items()
             if key != "labels"
         }
         if isinstance(model, PreTrainedModel) and model.can_generate():
@@ -58,10 +61,13 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
     """Read all the calibration data, and check it against the model."""
     if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and _is_model_input(data)):
         data = [data]
-    if isinstance(data, Iterable) and not isinstance(data, str | Mapping):
+    is_table = isinstance(data, Sized) and (isinstance(data, Dataset) or hasattr(data, "features"))
+    if (is_table or isinstance(data, Iterable)) and not isinstance(data, str | Mapping):
         rest = iter(data)
         first = list(itertools.islice(rest, 1))
         if first and _is_model_input(first[0]):
+            if is_table:
+                return make_batches(model, _draw_rows(model, data, config), config.calibration_batch_size)
             items = list(itertools.islice(itertools.chain(first, rest), _MAX_INPUTS + 1))
             if len(items) > _MAX_INPUTS:
                 raise PruningError(f"Calibration takes at most {_MAX_INPUTS:,} model inputs. Pass a sample of them.")
@@ -84,6 +90,27 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
     return make_batches(model, sequences, config.calibration_batch_size)
 
 
+def _draw_rows(model: Any, table: Any, config: PruningConfig) -> Iterator[Inputs]:
+    """Draw from a data set, whose rows are single samples, as much as would be drawn from text."""
+    length = min(config.calibration_length, context_length(model))
+    tokens = config.calibration_samples * length
+    for index in random.Random(config.seed).sample(range(len(table)), min(len(table), _MAX_INPUTS)):
+        row = _as_inputs(model, table[index])
+        if "input_ids" in row:
+            row = {k: v[:, :length] if isinstance(v, Tensor) and v.ndim > 1 else v for k, v in row.items()}
+        else:
+            row = {k: v[None] if isinstance(v, Tensor) else v for k, v in row.items()}
+        yield row
+        tokens -= row["input_ids"].numel() if "input_ids" in row else length
+        if tokens <= 0:
+            return
+
+
+def takes_decoder_inputs(model: Any) -> bool:
+    is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
+    return is_seq2seq and "decoder_input_ids" in inspect.signature(model.forward).parameters
+
+
 def context_length(model: Any) -> int:
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
     return getattr(config, "max_position_embeddings", None) or 2**31
@@ -95,7 +122,7 @@ def resolve_tokenizer(model: Any, tokenizer: Any) -> Any:
 
     if tokenizer is not None:
         return getattr(tokenizer, "tokenizer", tokenizer)
-    origin = getattr(model, "name_or_path", "")
+    origin = getattr(getattr(model, "config", None), "name_or_path", "")
     problem = "Text needs a tokenizer, and none was found with the model. Pass tokenizer=, or token ids."
     if not origin:
         raise PruningError(problem)
@@ -156,7 +183,7 @@ def _as_inputs(model: Any, item: Any) -> Inputs:
         if inputs["input_ids"].ndim == 1:
             inputs = {key: value[None] if isinstance(value, Tensor) else value for key, value in inputs.items()}
         inputs["input_ids"] = _checked_ids(model, inputs["input_ids"])
-    if not (is_causal_lm(model) or getattr(getattr(model, "config", None), "is_encoder_decoder", False)):
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         inputs.pop("labels", None)
     return inputs
 
@@ -184,7 +211,7 @@ def _samples(model: Any, inputs: Inputs) -> Iterator[Inputs]:
     lengths = {key: len(value) if value.ndim else None for key, value in tensors.items()}
     if len(set(lengths.values())) != 1:
         raise PruningError(f"The inputs of one batch must have the same first dimension, not {lengths}.")
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    has_decoder = takes_decoder_inputs(model)
     for row in range(next(iter(lengths.values())) or 0):
         sample = {**inputs, **{key: value[row : row + 1] for key, value in tensors.items()}}
         targets = [key for key in tensors if has_decoder and key in _TARGET_KEYS]

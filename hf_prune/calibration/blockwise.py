@@ -7,7 +7,7 @@ return what the last of them returned before, and the pass stops after the block
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from transformers.utils import logging
 from ..runtime.experts import replaced_forward
 from ..runtime.running import measuring
 from .batches import Batch
-from .collect import Sums, Wanted, accumulating, skip_logits
+from .collect import Sums, Wanted, accumulating, without_head
 
 
 class _BlockDoneError(Exception):
@@ -29,8 +29,8 @@ def collect_by_block(model: nn.Module, wanted: Wanted, batches: Sequence[Batch],
 
     With `changes`, the caller alters each block before it asks for the next, and later blocks see the effect.
     """
-    with torch.no_grad(), measuring(model):
-        stacks = _chained_stacks(model, batches[0], skip_logits(model, wanted))
+    with torch.no_grad(), measuring(model), without_head(model, {}):
+        stacks = _chained_stacks(model, batches[0])
     remaining = dict(wanted)
     replays: list[dict[nn.Module, Any]] = [{} for _ in batches]
     blocks = [(stack, block) for stack in stacks for block in stack]
@@ -47,9 +47,9 @@ def collect_by_block(model: nn.Module, wanted: Wanted, batches: Sequence[Batch],
         for replay, output in zip(replays, outputs, strict=True):
             replay.update(dict.fromkeys(stack[: stack.index(block) + 1], output))
     # Layers before or between the stacks must see true inputs, so this pass replays nothing.
-    with torch.no_grad(), measuring(model), accumulating(remaining) as sums:
+    with torch.no_grad(), measuring(model), without_head(model, remaining), accumulating(remaining) as sums:
         for batch in batches:
-            batch.run(model, **skip_logits(model, remaining))
+            batch.run(model)
     yield sums
 
 
@@ -76,7 +76,7 @@ def _copy_of(output: Any, *args: Any, **kwargs: Any) -> Any:
     return (output[0].clone(), *output[1:])
 
 
-def _chained_stacks(model: nn.Module, batch: Batch, extra: dict[str, int]) -> list[list[nn.Module]]:
+def _chained_stacks(model: nn.Module, batch: Batch) -> list[list[nn.Module]]:
     """The outermost module lists in which each block runs once, on the very tensor that the one before returned."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) > 1]
     nested = {inner for outer in lists for block in outer for inner in block.modules()}
@@ -86,7 +86,9 @@ def _chained_stacks(model: nn.Module, batch: Batch, extra: dict[str, int]) -> li
     previous: list[Any] = [None]
 
     def note(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if any(value is previous[0] for value in (*args[:1], kwargs.get("hidden_states", block))):
+        # Through a dict, blocks can pass each other state that a replay would leave out, as Gemma's share keys.
+        shares_state = any(isinstance(value, MutableMapping) for value in (*args, *kwargs.values()))
+        if not shares_state and any(value is previous[0] for value in (*args[:1], kwargs.get("hidden_states", block))):
             chained.add(block)
         calls.append(block)
         first = output[0] if type(output) is tuple else output
@@ -95,6 +97,6 @@ def _chained_stacks(model: nn.Module, batch: Batch, extra: dict[str, int]) -> li
     with contextlib.ExitStack() as hooks:
         for block in itertools.chain(*stacks):
             hooks.enter_context(block.register_forward_hook(note, with_kwargs=True))
-        batch.run(model, **extra)
+        batch.run(model)
     stacks = [s for s in stacks if [call for call in calls if call in s] == s and chained.issuperset(s[1:])]
     return sorted(stacks, key=lambda stack: calls.index(stack[0]))

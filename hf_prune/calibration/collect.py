@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..config import GRADIENT_STATISTICS
 from ..errors import PruningError
+from ..runtime.experts import replaced_forward
 from ..runtime.running import measuring
 from ..structures.base import Observation, Target
 from .batches import Batch
@@ -113,13 +115,14 @@ def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: in
             if gradients:
                 backward(model, batch, seed)
             else:
-                batch.run(model, **skip_logits(model, wanted))
+                with without_head(model, wanted):
+                    batch.run(model)
     return sums
 
 
-def skip_logits(model: Any, wanted: Wanted) -> dict[str, int]:
-    """The argument that spares a language model its output head, unless the head is being watched."""
-    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        return {}
-    head = model.get_output_embeddings()
-    return {} if any(slot.module is head for target in wanted for slot in target.slots()) else {"logits_to_keep": 1}
+def without_head(model: Any, wanted: Wanted) -> AbstractContextManager[None]:
+    """Within this context a language model skips its output head, unless the head is being watched."""
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    if not isinstance(head, nn.Linear) or any(slot.module is head for target in wanted for slot in target.slots()):
+        return contextlib.nullcontext()
+    return replaced_forward(head, lambda x: x[..., :1].expand(*x.shape[:-1], head.out_features))

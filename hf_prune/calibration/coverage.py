@@ -24,10 +24,10 @@ def warn_of_poor_coverage(tokens: Mapping[str, Sequence[int]]) -> None:
     rare = sorted(pair for pair in counts if pair[0] < FEW_TOKENS)
     if rare:
         unseen = sum(count == 0 for count, _ in rare)
+        none = f" {unseen} got none, and are pruned like a typical one, by weight size." if unseen else ""
         warnings.warn(
-            f"Calibration coverage is poor: {len(rare)} of {len(counts)} experts or layers got fewer than "
-            f"{FEW_TOKENS} tokens, for one in {rare[0][1]}, and {unseen} got none. Those with none are pruned like a "
-            "typical one, by weight size. More, and more varied, data gives a better model.",
+            f"Calibration coverage is thin: {len(rare)} of {len(counts)} experts or layers got fewer than {FEW_TOKENS} "
+            f"tokens, for one in {rare[0][1]}.{none} More, and more varied, data gives a better model.",
             CoverageWarning,
             stacklevel=2,
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruningError
-from .batches import Batch, is_causal_lm
+from .batches import Batch, is_causal_lm, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
 _ROWS = 128
@@ -16,7 +16,7 @@ _ROWS = 128
 @torch.no_grad()
 def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
     """Give an encoder-decoder something to decode: the labels, else the input text, else its own transcript."""
-    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    if not takes_decoder_inputs(model):
         return
     for batch in batches:
         inputs = batch.inputs

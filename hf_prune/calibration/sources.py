@@ -78,7 +78,8 @@ def as_mix(data: Any) -> list[TextSource]:
 
 def _is_source(item: Any) -> bool:
     is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | float)
-    return is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
+    is_file = isinstance(item, str) and _ending(Path(item)) in _READERS and os.path.isfile(item)
+    return is_file or is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
 
 
 def _as_source(item: Any) -> TextSource:

@@ -41,6 +41,8 @@ def output_folder(path: str | os.PathLike[str], overwrite: bool = False) -> Iter
 def _check_free(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_dir():
         raise PruningError(f"{path} is a file. The output must be a folder.")
+    if os.path.ismount(path):
+        raise PruningError(f"{path} is a mount point, which cannot be replaced. Name a folder inside it.")
     if Path.cwd().is_relative_to(path):
         raise PruningError(f"{path} is or holds the working directory. Name a folder of its own for the output.")
     if path.exists() and any(path.iterdir()):

@@ -1,11 +1,11 @@
-"""The plugin that lets plain `from_pretrained` load compact checkpoints: exactly, or not at all."""
+"""Loading compact checkpoints through plain `from_pretrained`: exactly, or not at all."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer
 
 from .. import internals
 from ..errors import PruningError
@@ -14,10 +14,7 @@ from . import bitmask
 from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, prepare_for_saving
 from .record import stored_name, watch_state_loading
 
-register_quantization_config(NAME)(CompactLayout)
 
-
-@register_quantizer(NAME)
 class CompactLoader(HfQuantizer):
     requires_calibration = True
     is_trainable = True
@@ -55,7 +52,7 @@ def _read_shapes(model: Any, files: Sequence[str]) -> dict[str, list[int]]:
         try:
             with safe_open(file, framework="pt") as tensors:
                 for name in tensors.offset_keys():
-                    key = name.removeprefix(f"{model.base_model_prefix}.")
+                    key = name.removeprefix(f"{model.base_model_prefix}.")  # also if this model has no head
                     shapes[key] = tensors.get_slice(name).get_shape()
         except (SafetensorError, OSError) as error:
             raise PruningError(f"Cannot read {file}, which may be cut short: {error}") from error
@@ -70,7 +67,7 @@ def _check_tensors(model: Any, saved: dict[str, list[int]], layout: CompactLayou
     tied |= {source: name for name, source in tied.items() if name in saved}
     optional = internals.optional_key_patterns(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        key = name.removeprefix(f"{model.base_model_prefix}.")
+        key = stored_name(model, name)
         expected = {key: list(tensor.shape)}
         if key in layout.bitmasks:
             expected = {key: saved.get(key, [-1])[:1], key + bitmask.SUFFIX: [-(-tensor.numel() // 8)]}

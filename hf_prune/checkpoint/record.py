@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..config import FORMAT_VERSION, check_format_version
+from ..runtime.experts import GATE_SUFFIX
 from ..structures.base import Target
 from ..structures.find import candidates
-from ..structures.gates import SUFFIX
 from ..structures.zeros import zero_keepers
 
 KEY = "hf_prune"
@@ -100,6 +100,6 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's state, with shared tensors once, and without what only training needs."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor) and not name.endswith(SUFFIX) and not name.startswith(SCHEDULE_PREFIX):
+        if isinstance(tensor, Tensor) and not name.endswith(GATE_SUFFIX) and not name.startswith(SCHEDULE_PREFIX):
             first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())

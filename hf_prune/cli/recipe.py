@@ -50,6 +50,8 @@ def read_recipe(path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[
     if not isinstance(recipe, dict):
         raise PruningError(f"{path} must hold a mapping with the keys model, data and training.")
     runs = {str(name): changes for name, changes in _mapping("runs", recipe.pop("runs", {"run": {}})).items()}
+    if not runs:
+        raise PruningError(f"{path} has no runs.")
     for name in only:
         if name not in runs:
             raise PruningError(f"{path} has the runs {list(runs)}, not {name!r}.{suggest(name, runs)}")

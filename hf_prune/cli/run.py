@@ -3,6 +3,9 @@
 import argparse
 import json
 import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from ..evaluation.plots import plot_curves, plot_gate_histograms
 from ..tables import format_table
 from .experiment import run_experiment
 from .loading import load_processor
-from .recipe import read_recipe
+from .recipe import Experiment, read_recipe
 from .recipe_data import Splits, load_splits
 from .values import setting
 
@@ -28,21 +31,31 @@ def run(args: argparse.Namespace) -> None:
     experiments = read_recipe(args.recipe, args.overrides, args.only)
     output = args.output or Path("outputs", Path(args.recipe).stem)
     results: dict[str, list[dict[str, Any]]] = {}
-    loaded: dict[str, Splits] = {}
     with output_folder(output, args.overwrite) as folder:
-        for name, experiment in experiments.items():
-            tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
-            key = repr((experiment.data, experiment.model))
-            if key not in loaded:
-                loaded = {key: load_splits(experiment.data, tokenizer)}
-            for seed in experiment.seeds:
-                place = folder / name / f"seed-{seed}"
-                for control, result in run_experiment(experiment, loaded[key], tokenizer, place, seed):
-                    label = f"{name}, {control} control" if control else name
-                    results.setdefault(label, []).append({"seed": seed, **result})
-                    print(f"{label}, seed {seed}: {_row(label, [result])[1:]}", flush=True)
-        table = _write_results(results, folder)
+        try:
+            for label, result in _results(experiments, folder):
+                results.setdefault(label, []).append(result)
+                table = _write_results(results, folder)
+                print(f"{label}, seed {result['seed']}: test accuracy {result['accuracy']:.2%}", flush=True)
+        except BaseException:
+            if any(path.is_file() for path in folder.rglob("*")):
+                kept = tempfile.mkdtemp(prefix=f"{Path(output).name}-unfinished-", dir=folder.parent.parent)
+                print(f"What was finished is in {folder.rename(Path(kept, 'results'))}", file=sys.stderr)
+            raise
     print(f"\n{table}\n\nSaved to {output}")
+
+
+def _results(experiments: dict[str, Experiment], folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    loaded: dict[str, Splits] = {}
+    for name, experiment in experiments.items():
+        tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
+        key = repr((experiment.data, experiment.model))
+        if key not in loaded:
+            loaded = {key: load_splits(experiment.data, tokenizer)}
+        for seed in experiment.seeds:
+            place = folder / name / f"seed-{seed}"
+            for control, result in run_experiment(experiment, loaded[key], tokenizer, place, seed):
+                yield f"{name}, {control} control" if control else name, {"seed": seed, **result}
 
 
 def _row(name: str, results: list[dict[str, Any]]) -> list[str]:

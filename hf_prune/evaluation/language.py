@@ -17,6 +17,7 @@ from ..calibration.texts import sample_texts
 from ..config import check_integer
 from ..errors import PruningError
 from ..runtime.running import measuring
+from ..structures.lora import without_adapters
 
 _ROWS = 64
 
@@ -40,7 +41,7 @@ class Comparison:
 
 
 def _batches(model: Any, chunks: Tensor | Sequence[Tensor]) -> list[Batch]:
-    if not is_causal_lm(model.get_base_model() if hasattr(model, "get_base_model") else model):
+    if not is_causal_lm(without_adapters(model)):
         raise PruningError(f"Perplexity and KL need a causal language model, not a {type(model).__name__}.")
     return make_batches(model, list(chunks))
 

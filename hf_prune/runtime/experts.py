@@ -13,6 +13,8 @@ from .. import internals
 from .expert_loop import ExpertObserver, run_experts
 from .matmul import is_emulated
 
+#: Ends the name of a parameter that holds the gates of another, during training.
+GATE_SUFFIX = "_pruning_gate"
 _STOCK_FLAGS = {
     "has_gate": True,
     "has_bias": False,
@@ -76,7 +78,7 @@ def unsupported_layout(module: Any) -> str | None:
     for flag, default in _STOCK_FLAGS.items():
         if getattr(module, flag, default) != default:
             return f"its experts have {flag}={not default}, and only the default fused layout is supported"
-    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith("_pruning_gate")}
+    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith(GATE_SUFFIX)}
     if names != {"gate_up_proj", "down_proj"}:
         return f"its experts hold {sorted(names)}, not just gate_up_proj and down_proj"
     return None

@@ -18,7 +18,7 @@ from .experts import ExpertAtoms
 from .mlps import find_mlps
 from .weights import ExpertWeightTarget, WeightTarget
 
-_SPARED = re.compile(r"embed|shared_(expert|mlp)|router")
+_SHARED_EXPERTS = re.compile(r"shared_(expert|mlp)")
 
 
 def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
@@ -47,6 +47,15 @@ def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
     return targets
 
 
+def passed_over(model: nn.Module, config: PruningConfig) -> list[str]:
+    """A note that names the traced layers whose units the defaults left alone, and why."""
+    reasons = collections.defaultdict(list)
+    for target in candidates(model, "unit") if config.target_modules is None else []:
+        if target.refusal and not target.default:
+            reasons[target.refusal].append(target.name)
+    return [f"Left whole, because {reason}: {', '.join(names)}." for reason, names in reasons.items()]
+
+
 def candidates(model: nn.Module, kind: str) -> list[Target]:
     """Every target of one kind, "unit" or "weight", those that are spared by default included."""
     modules = dict(layers.walk(model))
@@ -60,7 +69,7 @@ def _unit_candidates(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iter
     library = {name: module for name, module in modules.items() if _is_library_code(name, modules)}
     mlps = list(find_mlps(library))
     for mlp in mlps:
-        mlp.default = not experts and not _SPARED.search(mlp.name) and not _in_head(model, mlp.name)
+        mlp.default = not experts and not _is_spared(model, mlp.name, modules, False)
     yield from (*experts, *mlps)
     if not experts and not mlps:
         yield from find_chains("", model)
@@ -76,6 +85,7 @@ def _is_library_code(name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 def _weight_candidates(model: nn.Module, modules: Mapping[str, Any]) -> Iterator[Target]:
     layer_names = [name for name, module in modules.items() if isinstance(module, layers.LAYERS)]
+    has_experts = any(hasattr(module, "experts") for module in modules.values())
     spared = {module.weight for module in modules.values() if isinstance(module, nn.Embedding)}
     if isinstance(model, PreTrainedModel) and (head := model.get_output_embeddings()) is not None:
         spared.add(head.weight)
@@ -83,8 +93,7 @@ def _weight_candidates(model: nn.Module, modules: Mapping[str, Any]) -> Iterator
         spared.add(modules[layer_names[-1]].weight)
     for name, module in modules.items():
         if isinstance(module, layers.LAYERS):
-            beside_experts = hasattr(modules[name.rpartition(".")[0]], "experts") and "gate" in name.rpartition(".")[2]
-            spare = module.weight in spared or _SPARED.search(name) or beside_experts or _in_head(model, name)
+            spare = module.weight in spared or _is_spared(model, name, modules, has_experts)
             yield WeightTarget(name, module, default=not spare)
         elif is_experts(module):
             refusal = unsupported_layout(module)
@@ -102,9 +111,14 @@ def _unknown_experts(modules: Mapping[str, nn.Module]) -> Iterator[Target]:
             yield WeightTarget(name, module, refusal=f"{type(module).__name__} holds experts in a layout of its own")
 
 
-def _in_head(model: nn.Module, name: str) -> bool:
-    prefix = getattr(model, "base_model_prefix", "")
-    return hasattr(model, prefix) and name.partition(".")[0] != prefix
+def _is_spared(model: nn.Module, name: str, modules: Mapping[str, nn.Module], has_experts: bool) -> bool:
+    """Whether the module belongs to an embedding, a head, a router or a shared expert."""
+    prefix, top = getattr(model, "base_model_prefix", ""), name.partition(".")[0]
+    in_head = top != prefix if hasattr(model, prefix) else top == "classifier" and isinstance(model, PreTrainedModel)
+    steps = (path.rpartition(".") for path in _lineage(name))
+    in_router = any("gate" in child and hasattr(modules[parent], "experts") for parent, _, child in steps)
+    shared = has_experts and _SHARED_EXPERTS.search(name)
+    return bool(in_head or in_router or shared or "embed" in name or "router" in name)
 
 
 def _lineage(name: str) -> list[str]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.experts import GATE_SUFFIX
 from .base import Target
 from .weights import WeightTarget
 
-SUFFIX = "_pruning_gate"
 _GATES = "_hf_prune_gates"
 
 
@@ -44,7 +44,7 @@ class Gate:
     def __init__(self, target: Target, gain: float) -> None:
         self.target, self.gain = target, gain
         self.slot = target.slots()[-1]
-        self.name = self.slot.attribute + SUFFIX
+        self.name = self.slot.attribute + GATE_SUFFIX
         module, weight = self.slot.module, self.slot.tensor
         shape = weight.shape if isinstance(target, WeightTarget) else target.shape
         module.register_parameter(self.name, nn.Parameter(weight.new_zeros(shape, dtype=torch.float32)))

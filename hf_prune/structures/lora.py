@@ -1,8 +1,4 @@
-"""LoRA on masked layers: the adapter's update is masked too, so merging it keeps the zeros and the outputs.
-
-peft has no public way for a model to ask for this. torch tells us when a module is put into another, and a LoRA layer
-around a masked one then gets the class below. Every other module is left alone.
-"""
+"""LoRA on masked layers: the adapter's update is masked too, so merging it keeps the zeros and the outputs."""
 
 import contextlib
 import functools
@@ -12,9 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import PruningError
-
-#: The attribute of a module that maps the names of its masked parameters to their `ZeroKeeper`s.
-KEEPERS = "_hf_prune_zero_keepers"
+from .zeros import keepers_of
 
 
 @contextlib.contextmanager
@@ -38,7 +32,7 @@ def _masked_class(lora_class: Any) -> type:
         def get_delta_weight(self, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
             _check_plain(self)
             delta = super().get_delta_weight(adapter, *args, **kwargs)
-            return delta * vars(self.get_base_layer())[KEEPERS][_parameter_name(self)].mask().to(delta.device)
+            return delta * keepers_of(self.get_base_layer())[_parameter_name(self)].mask().to(delta.device)
 
         def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if self.disable_adapters or self.merged:
@@ -63,19 +57,28 @@ def _masked_class(lora_class: Any) -> type:
 
 
 def _check_plain(layer: Any) -> None:
-    if layer.lora_variant or any(layer.lora_bias.values()):
-        raise PruningError("Only plain LoRA keeps a masked layer's zeros. Turn off DoRA, other variants and lora_bias.")
+    if not hasattr(layer, "lora_A") or layer.lora_variant or any(layer.lora_bias.values()):
+        raise PruningError("Only plain LoRA and IA3 keep a masked layer's zeros: not DoRA, lora_bias or other methods.")
 
 
 def mask_adapter(layer: Any) -> None:
-    """If this is a LoRA layer around a masked parameter, make it mask its update."""
-    is_lora = hasattr(type(layer), "get_base_layer") and hasattr(layer, "lora_A")
-    if is_lora and _parameter_name(layer) in vars(layer.get_base_layer()).get(KEEPERS, ()):
+    """If this is a peft layer around a masked parameter, make it mask its update, or refuse it."""
+    if not hasattr(type(layer), "get_base_layer") or hasattr(layer, "masks_delta") or hasattr(layer, "ia3_l"):
+        return
+    if keeper := keepers_of(layer.get_base_layer()).get(_parameter_name(layer)):
         _check_plain(layer)
-        if not hasattr(layer, "masks_delta"):
-            layer.__class__ = _masked_class(layer.__class__)
+        if not keeper.has_zeros():
+            raise PruningError(
+                "This initialisation of LoRA (PiSSA, OLoRA or the like) has rewritten a masked layer, and its zeros "
+                "are lost. Load the pruned model again, and leave init_lora_weights unset."
+            )
+        layer.__class__ = _masked_class(layer.__class__)
 
 
-@functools.cache
-def watch_for_adapters() -> None:
-    nn.modules.module.register_module_module_registration_hook(lambda parent, name, module: mask_adapter(module))
+def without_adapters(model: Any) -> Any:
+    """The model inside a `PeftModel`, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(hasattr(module, "get_base_layer") for module in model.modules())

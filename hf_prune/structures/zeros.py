@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .lora import KEEPERS, watch_for_adapters
+_KEEPERS = "_hf_prune_zero_keepers"
 
 
 class ZeroKeeper:
@@ -20,18 +20,22 @@ class ZeroKeeper:
     def __init__(self, parameter: Tensor, mask: Tensor | None) -> None:
         self.parameter = parameter
         self.given = mask
+        self._had_zeros = _any_zero(parameter)
         self._factor: Tensor | None = None
         wanted_grad = parameter.requires_grad
         hook = functools.partial(_mask_gradient, weakref.ref(self))
         self.handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
         parameter.requires_grad_(wanted_grad)
-        watch_for_adapters()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZeroKeeper, (self.parameter, self.given)
 
     def mask(self) -> Tensor:
         return self.parameter.detach().ne(0) if self.given is None else self.given
+
+    def has_zeros(self) -> bool:
+        """False if something has made the parameter dense."""
+        return not self._had_zeros or _any_zero(self.parameter)
 
     def factor(self) -> Tensor:
         """The mask as ones and zeros in the parameter's dtype, by which multiplying is fastest."""
@@ -43,6 +47,10 @@ class ZeroKeeper:
         self._factor = None
 
 
+def _any_zero(tensor: Tensor) -> bool:
+    return not all(chunk.all() for chunk in tensor.detach().flatten().split(1 << 16))
+
+
 def _mask_gradient(reference: "weakref.ref[ZeroKeeper]", parameter: Tensor) -> None:
     keeper = reference()
     if keeper is not None and parameter.grad is not None:
@@ -50,9 +58,14 @@ def _mask_gradient(reference: "weakref.ref[ZeroKeeper]", parameter: Tensor) -> N
             parameter.grad.mul_(keeper.factor())
 
 
+def keepers_of(module: nn.Module) -> dict[str, ZeroKeeper]:
+    """The module's keepers, by the names of its masked parameters."""
+    return vars(module).get(_KEEPERS, {})
+
+
 def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) -> None:
     """Hold a parameter at zero where `mask` is false or, without a mask, wherever it is zero now."""
-    keepers = vars(module).setdefault(KEEPERS, {})
+    keepers = vars(module).setdefault(_KEEPERS, {})
     if earlier := keepers.pop(attribute, None):
         earlier.handle.remove()
         mask = None if mask is None or earlier.given is None else mask & earlier.given.to(mask.device)
@@ -61,17 +74,25 @@ def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) ->
 
 def carry_zeros(old: nn.Module, new: nn.Module) -> None:
     """After a module's tensors were cut down, keep the zeros that are left in its weights."""
-    for attribute, keeper in vars(old).pop(KEEPERS, {}).items():
+    for attribute, keeper in vars(old).pop(_KEEPERS, {}).items():
         keeper.handle.remove()
         if keeper.parameter.ndim > 1:
             keep_zeros(new, attribute)
 
 
 def release_zeros(module: nn.Module, attribute: str) -> None:
-    if keeper := vars(module).get(KEEPERS, {}).pop(attribute, None):
+    if keeper := keepers_of(module).pop(attribute, None):
         keeper.handle.remove()
 
 
 def zero_keepers(model: nn.Module) -> Iterator[ZeroKeeper]:
     for module in model.modules():
-        yield from vars(module).get(KEEPERS, {}).values()
+        yield from keepers_of(module).values()
+
+
+@torch.no_grad()
+def rezero(model: nn.Module) -> None:
+    """Undo what an optimizer step did to zeros: momentum from before a mask grew, or Muon's mixing, can revive them."""
+    for keeper in zero_keepers(model):
+        if keeper.parameter.grad is not None:
+            keeper.parameter.mul_(keeper.factor())

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from .. import internals
@@ -13,7 +12,8 @@ from ..errors import PruningError
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..pending import pending_of, restore_masks
 from ..report import pruning_report
-from ..structures.zeros import zero_keepers
+from ..structures.lora import has_adapters, without_adapters
+from ..structures.zeros import rezero
 from .gates import GateSchedule
 from .gradual import GradualSchedule
 from .imp import IMPSchedule
@@ -37,20 +37,21 @@ class PruningCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         _refuse_sharding(args)
         # A resume loads the weights before training begins, so a model from a checkpoint must be ready for it now.
-        pending_of(_base(model))
-        restore_masks(_base(model))
+        pending_of(without_adapters(model))
+        restore_masks(without_adapters(model))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         _refuse_sharding(args)
-        base = _base(model)
+        base = without_adapters(model)
         if read_record(base) is None:
             raise PruningError("PruningCallback has nothing to drive. Call apply_pruning on the model first.")
         pending = pending_of(base)
-        if pending and any(hasattr(module, "get_base_layer") for module in base.modules()):
+        if pending and has_adapters(base):
             raise PruningError(
                 f"{type(pending.config).__name__} changes the base weights, which peft freezes and its checkpoints "
                 "leave out. Call finalize_pruning before adding adapters."
             )
+        _refuse_stale_optimizer(model, kwargs["optimizer"])
         restore_masks(base)
         internals.call_first(self)
         self._model, self._schedule = base, None
@@ -75,14 +76,10 @@ class PruningCallback(TrainerCallback):
         if self._schedule:
             self._schedule.before_update()
 
-    @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Masked gradients are not enough: momentum from before a mask grew, and optimizers like Muon, revive zeros."""
         if self._schedule:
             self._schedule.after_update()
-        for keeper in zero_keepers(self._model):
-            if keeper.parameter.grad is not None:
-                keeper.parameter.mul_(keeper.factor())
+        rezero(self._model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._schedule:
@@ -105,8 +102,11 @@ class PruningCallback(TrainerCallback):
         self._model = self._schedule = None
 
 
-def _base(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+def _refuse_stale_optimizer(model: Any, optimizer: Any) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    own = {id(parameter): parameter.requires_grad for parameter in model.parameters()}
+    if held - own.keys() and any(trains and key not in held for key, trains in own.items()):
+        raise PruningError("Pruning has replaced parameters that this Trainer's optimizer holds. Build a new Trainer.")
 
 
 def _refuse_sharding(args: Any) -> None:

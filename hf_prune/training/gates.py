@@ -42,7 +42,8 @@ def _sample(tensors: list[Tensor]) -> Tensor:
 class GateSchedule(Schedule):
     def __init__(self, pending: Pending, run: Run, memory: dict[str, Any]) -> None:
         super().__init__(pending, run, memory)
-        self.scores = [gate.parameter for gate in gates_of(pending.model)]
+        self.gates = list(gates_of(pending.model))
+        self.scores = [gate.parameter for gate in self.gates]
         ids = set(map(id, self.scores))
         self.hosts = [group for group in run.optimizer.param_groups if ids & set(map(id, group["params"]))]
         if not all(score.requires_grad for score in self.scores) or not self.hosts:
@@ -61,9 +62,14 @@ class GateSchedule(Schedule):
     @torch.no_grad()
     def before_update(self) -> None:
         """The gradients are already averaged over micro-batches and processes, so the penalty's needs no factor."""
-        for score in self.scores:
-            if score.grad is None:
-                score.grad = torch.zeros_like(score)
+        for gate in self.gates:
+            if gate.parameter.grad is None:
+                if gate.slot.tensor.grad is not None:
+                    raise PruningError(
+                        f"Cannot gate {gate.target.name}: the model reads it without calling its module. "
+                        "exclude_modules can spare it."
+                    )
+                gate.parameter.grad = torch.zeros_like(gate.parameter)
         if self.config.sparsity and self.run.state.global_step < self.ramp:
             self._steer()
         if self.memory["l1"]:
@@ -113,6 +119,12 @@ class GateSchedule(Schedule):
         if self.config.sparsity and self.run.state.global_step == self.ramp:
             self.pending.mask(self.pending.plan(self.config.sparsity))
             self.memory["l1"] = 0.0
+            self.forget_best()
+
+    def after_evaluation(self, metrics: dict[str, float], control: Any) -> None:
+        """Under a fixed penalty gates close gradually, so checkpoints compete within a point of sparsity."""
+        if (sparsity := self.pending.sparsity()) > self.memory.get("best_since", 0) + 0.01:
+            self.memory["best_since"] = sparsity
             self.forget_best()
 
     @torch.no_grad()

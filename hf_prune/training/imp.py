@@ -1,6 +1,5 @@
 """Rounds of iterative magnitude pruning within one Trainer run."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..checkpoint.record import new_record, stored_tensors, write_record
 from ..errors import PruningError, suggest
-from ..pending import Pending, restore_masks
+from ..pending import Pending, restore_masks, warn_and_note
 from .schedule import Run, Schedule
 
 
@@ -195,8 +194,7 @@ class IMPSchedule(Schedule):
             restore_masks(model)
         if memory["stopped"] != "done":
             kept = f"This is the ticket of round {passed[-1]['round']}." if passed else "Nothing was pruned."
-            record["notes"] = [f"{memory['stopped'] or 'Training ended before the last round did.'} {kept}"]
-            warnings.warn(record["notes"][0], stacklevel=2)
+            warn_and_note(record, f"{memory['stopped'] or 'Training ended before the last round did.'} {kept}")
         write_record(model, record)
 
     def logs(self) -> dict[str, float]:

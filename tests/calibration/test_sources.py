@@ -2,6 +2,7 @@ import json
 
 import datasets
 import pytest
+import torch
 
 from hf_prune import FisherConfig, PruningError, TextSource, apply_pruning, calibrate
 from hf_prune.calibration.batches import load_batches
@@ -123,3 +124,17 @@ def test_the_built_in_corpus_has_prose_code_and_a_held_out_part(tmp_path):
     MODEL.save_pretrained(tmp_path), TOKENIZER.save_pretrained(tmp_path)
     config = FisherConfig(sparsity=0.1, calibration_samples=4, calibration_length=32)
     assert calibrate(tiny.load("llama", tmp_path), config, "python")["model.layers.0.mlp"]["tokens"][0] == 128
+
+
+def test_a_list_of_file_names_is_a_list_of_files(tmp_path):
+    for letter in "ab":
+        (tmp_path / f"{letter}.txt").write_text(letter * 9)
+    assert read([str(tmp_path / "a.txt"), str(tmp_path / "b.txt")]) == ["a" * 9 + "\n", "b" * 9 + "\n"]
+
+
+def test_rows_of_a_data_set_of_inputs_are_drawn_and_cut_like_text():
+    table = datasets.Dataset.from_dict({"input_ids": TOKENIZER(["x" * 50] * 9)["input_ids"], "id": ["a"] * 9})
+    assert read(table, samples=3, length=10) == ["x" * 10] * 3
+    images = torch.utils.data.TensorDataset(torch.randn(9, 3, 16, 16), torch.zeros(9))
+    [batch] = load_batches(tiny.build("vit"), FisherConfig(sparsity=0.1, calibration_samples=4), images, None)
+    assert batch.inputs["pixel_values"].shape == (4, 3, 16, 16)

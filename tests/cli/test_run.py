@@ -94,3 +94,12 @@ def test_augmentation_gives_shifted_and_flipped_copies():
     expected = {tuple(variant.flatten().tolist()) for crop in crops for variant in (crop, crop.flip(-1))}
     images = Images(image[None], torch.tensor([0]), torch.tensor(0.0), torch.tensor(1.0), flip=True, shift=1)
     assert {tuple(row) for row in images.__getitems__([0] * 300)["pixel_values"].flatten(1).tolist()} == expected
+
+
+def test_a_failure_keeps_the_finished_runs(data, tmp_path, capsys):
+    recipe = (RECIPES / "lenet_lottery.yaml").read_text().replace("ticket: {}", "ticket: {pruning.rounds: 99}")
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    assert run(tmp_path / "recipe.yaml", data, tmp_path / "out", "seeds=[0]") == 1
+    [kept] = tmp_path.glob("out-unfinished-*/results/results.json")
+    assert list(json.loads(kept.read_text())) == ["dense"]
+    assert str(kept.parent) in capsys.readouterr().err

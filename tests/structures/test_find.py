@@ -94,3 +94,26 @@ def test_a_model_that_shares_the_config_is_unaffected():
     assert (model.config.intermediate_size, model.model.config.intermediate_size) == (24, 24)
     assert twin.config.intermediate_size == 48
     assert not hasattr(twin.config, "hf_prune")
+
+
+def test_a_part_or_a_wrapper_of_a_model_is_refused(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path)
+    model, config = tiny.load("llama", tmp_path), MagnitudeConfig(sparsity=0.5, structure="unit")
+    for other, message in ((model.model, "Pass the whole model"), (nn.Sequential(model), "at '0' itself")):
+        with pytest.raises(PruningError, match=message):
+            apply_pruning(other, config)
+    assert pruning_report(apply_pruning(transformers.AutoModel.from_pretrained(tmp_path), config)).sparsity == 0.5
+
+
+def test_a_dense_models_shared_mlp_is_its_mlp():
+    sizes = {
+        "hidden_size": 32,
+        "shared_intermediate_size": 48,
+        "mamba_n_heads": 2,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
+    config = transformers.AutoConfig.for_model(
+        "granitemoehybrid", num_local_experts=0, layer_types=["attention"], vocab_size=99, **sizes
+    )
+    assert pruned_names(transformers.AutoModel.from_config(config), structure="unit") == ["layers.0.shared_mlp"]

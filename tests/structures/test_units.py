@@ -1,4 +1,5 @@
 import copy
+import signal
 
 import pytest
 import torch
@@ -44,6 +45,7 @@ def test_filters_go_by_absolute_sum_with_their_bias_and_batch_norm():
 def test_only_the_inside_of_a_resnet_block_is_pruned():
     model = apply_pruning(tiny.build("resnet"), MagnitudeConfig(sparsity=0.5, structure="unit"))
     assert {row.name.split(".layer.")[1] for row in pruning_report(model).layers} == {"0.convolution", "1.convolution"}
+    assert "Left whole, because its outputs meet" in str(pruning_report(model))
     with pytest.raises(PruningError, match=r"layer\.2\.convolution: its outputs meet i?add"):
         apply_pruning(model, MagnitudeConfig(sparsity=0.5, structure="unit", target_modules=["layer.2.convolution"]))
 
@@ -79,3 +81,14 @@ def test_a_convolution_is_its_matrices_times_its_patches(dims, stride, dilation,
     x = torch.randn(2, 4, *(7, 6, 5)[:dims])
     product = layers.input_rows(layer, x) @ layers.to_matrices(layer, layer.weight).mT
     torch.testing.assert_close(product, layers.output_rows(layer, layer(x)))
+
+
+def test_ctrl_c_while_tensors_change_leaves_a_whole_model(monkeypatch):
+    expected = apply_pruning(tiny.build("llama"), MagnitudeConfig(sparsity=0.5, structure="unit"))
+    model, resize = tiny.build("llama"), layers.resize
+    monkeypatch.setattr(layers, "resize", lambda *args: (signal.raise_signal(signal.SIGINT), resize(*args)))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        apply_pruning(model, MagnitudeConfig(sparsity=0.5, structure="unit"))
+    signal.signal(signal.SIGINT, handler)
+    assert tiny.same_state(model, expected.state_dict())

@@ -172,3 +172,20 @@ def test_sharded_training_is_refused_before_it_begins(name, tmp_path, monkeypatc
     monkeypatch.setattr(trainer.args, name.lower(), True)
     with pytest.raises(PruningError, match=name):
         PruningCallback().on_init_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
+
+
+def test_a_reloaded_gated_checkpoint_still_needs_the_callback(tmp_path):
+    prepared("gate").save_pretrained(tmp_path)
+    with pytest.raises(PruningError, match="nothing drives"):
+        trainers.train(tiny.load("qwen3_moe", tmp_path), tmp_path, callbacks=[])
+
+
+def test_a_trainer_whose_parameters_were_replaced_is_refused(tmp_path):
+    trainer = trainers.train(prepared("gradual atoms"), tmp_path)
+    with pytest.raises(PruningError, match="new Trainer"):
+        trainer.train()
+
+
+def test_finishing_early_says_that_there_was_no_recovery():
+    with pytest.warns(UserWarning, match="no recovery"):
+        assert pruning_report(finalize_pruning(prepared("gradual"))).sparsity == 0.5

@@ -4,7 +4,15 @@ import pytest
 import torch
 import transformers
 
-from hf_prune import GateConfig, PruningCallback, apply_pruning, finalize_pruning, gate_penalty, pruning_report
+from hf_prune import (
+    GateConfig,
+    PruningCallback,
+    PruningError,
+    apply_pruning,
+    finalize_pruning,
+    gate_penalty,
+    pruning_report,
+)
 from hf_prune.structures.gates import gates_of
 from tests import tiny
 from tests.training import trainers
@@ -110,3 +118,21 @@ def test_a_run_that_closed_no_gate_says_why(tmp_path):
     with pytest.warns(UserWarning, match="No gate closed.*decay"):
         trainers.train(model, tmp_path)
     assert "No gate closed" in str(pruning_report(model))
+
+
+def test_the_best_model_under_a_fixed_penalty_is_not_a_dense_one(tmp_path):
+    model, scores = apply_pruning(tiny.build("llama"), GateConfig(l1=1e3)), iter(range(99, 0, -1))
+    best = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 5, "metric_for_best_model": "score"}
+    options = {"compute_metrics": lambda _: {"score": next(scores)}}
+    trainers.train(
+        model, tmp_path, steps=30, trainer_options=options, load_best_model_at_end=True, logging_steps=5, **best
+    )
+    assert pruning_report(model).sparsity > 0.2
+
+
+def test_a_weight_that_is_read_past_its_gate_is_refused(tmp_path):
+    model = apply_pruning(tiny.build("llama"), GateConfig(l1=1))
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: x @ mlp.up_proj.weight.T @ mlp.down_proj.weight.T
+    with pytest.raises(PruningError, match=r"layers\.0\.mlp\.up_proj"):
+        trainers.train(model, tmp_path)

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from hf_prune import GateConfig, MagnitudeConfig, PruningError, apply_pruning, finalize_pruning, pruning_report
+from hf_prune import GateConfig, MagnitudeConfig, PruningError, apply_pruning, pruning_report
 from tests import tiny
 from tests.training import trainers
 
@@ -30,7 +30,7 @@ def test_merging_keeps_the_zeros_and_the_outputs(family, structure, layout, tmp_
     adapted.save_pretrained(tmp_path / "adapter")
     assert pruning_report(adapted) == report
     unmerged = tiny.logits(adapted.eval())
-    again = peft.PeftModel.from_pretrained(finalize_pruning(tiny.load(family, tmp_path / "base")), tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(tiny.load(family, tmp_path / "base"), tmp_path / "adapter")
     for merged in (copy.deepcopy(adapted).merge_and_unload(), again.merge_and_unload()):
         torch.testing.assert_close(tiny.logits(merged), unmerged)
         for name, tensor in merged.state_dict().items():
@@ -65,3 +65,22 @@ def test_what_would_lose_zeros_or_gates_is_refused(tmp_path):
     )
     with pytest.raises(PruningError, match="finalize_pruning before adding adapters"):
         trainers.train(gated, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (peft.LoHaConfig(target_modules=["q_proj"]), "Only plain LoRA"),
+        (peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"), "zeros are lost"),
+    ],
+)
+def test_other_ways_to_lose_zeros_raise(config, message):
+    with pytest.raises(PruningError, match=message):
+        peft.get_peft_model(apply_pruning(tiny.build("llama"), MagnitudeConfig(sparsity=0.5)), config)
+
+
+def test_an_adapter_does_not_name_the_unpruned_model_as_its_base(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path / "dense")
+    model = apply_pruning(tiny.load("llama", tmp_path / "dense"), MagnitudeConfig(sparsity=0.5))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    assert not peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path
