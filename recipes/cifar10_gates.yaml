@@ -1,4 +1,4 @@
-# Learned gates on a CIFAR-10 MLP: three penalties, beside the dense network and the recipe as first published.
+# Learned gates on a CIFAR-10 MLP: three penalties and a target, beside the dense network and the recipe as first published.
 model: {model_type: hf_prune_mlp}
 data: {name: uoft-cs/cifar10, input: img, validation_size: 2000, flip: true, shift: 4}
 training:
@@ -15,6 +15,7 @@ runs:
   l1-3: {pruning.l1: 3}
   l1-10: {pruning.l1: 10}
   l1-30: {pruning.l1: 30}
+  target-96: {pruning: {method: gate, sparsity: 0.96, layout: compact}}
   published:
     pruning: {method: gate, l1: 5e-3, own_group: false, keep_outputs: false}
     coupled_decay: true

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
             for label, result in _results(experiments, folder):
                 results.setdefault(label, []).append(result)
                 table = _write_results(results, folder)
-                print(f"{label}, seed {result['seed']}: test accuracy {result['accuracy']:.2%}", flush=True)
+                sparsity, accuracy = result["report"]["sparsity"], result["accuracy"]
+                print(f"{label}, seed {result['seed']}: sparsity {sparsity:.1%}, accuracy {accuracy:.2%}", flush=True)
         except BaseException:
             if any(path.is_file() for path in folder.rglob("*")):
                 kept = tempfile.mkdtemp(prefix=f"{Path(output).name}-unfinished-", dir=folder.parent.parent)
