@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import math
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any
 from ..errors import PruningError
 from .python_corpus import python_corpus
 
+_TABLE = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
 #: For each file ending, the method of `datasets.Dataset` that reads it, and its options.
 _READERS: dict[str, tuple[str, dict[str, Any]]] = {
     **dict.fromkeys((".txt", ".md", ".rst", ".py"), ("from_text", {"encoding": "utf-8-sig", "keep_linebreaks": True})),
     **dict.fromkeys((".json", ".jsonl"), ("from_json", {})),
-    ".csv": ("from_csv", {"keep_default_na": False, "index_col": False}),
-    ".tsv": ("from_csv", {"keep_default_na": False, "index_col": False, "sep": "\t"}),
+    ".csv": ("from_csv", _TABLE),
+    ".tsv": ("from_csv", {**_TABLE, "sep": "\t"}),
     ".parquet": ("from_parquet", {}),
 }
 BUILT_IN = ("python", "python:held-out")
@@ -130,9 +132,14 @@ def _read_path(path: Path) -> list[Any]:
         reader, options = _READERS[ending]
         names = [glob.escape(str(file.resolve())) for file in files if _ending(file) == ending]
         try:
-            tables.append(getattr(datasets.Dataset, reader)(names, **options))
+            with warnings.catch_warnings():
+                # pandas only warns when a row has more cells than the header, and drops the rest of its text.
+                warnings.filterwarnings("error", "Length of header")
+                tables.append(getattr(datasets.Dataset, reader)(names, **options))
         except Exception as error:  # each reader has errors of its own
-            raise PruningError(f"Cannot read {str(path)!r} as {ending}: {error.__cause__ or error}") from error
+            cause = error.__cause__ or error if any(file.stat().st_size for file in files) else "it is empty."
+            hint = " It needs its header first, and quotes around text with separators." if reader == "from_csv" else ""
+            raise PruningError(f"Cannot read {str(path)!r} as {ending}: {cause}{hint}") from error
     return tables
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..config import PruningConfig, check_choice, check_integer, check_keys
+from ..config import PruningConfig, check_choice, check_integer, check_keys, check_number
 from ..errors import PruningError, suggest
 from .values import parse_yaml
 
@@ -91,9 +91,17 @@ def _build(record: Any, what: str, values: Mapping[str, Any]) -> Any:
     return record(**values)
 
 
-def _experiment(values: dict[str, Any]) -> Experiment:
+def _check_training(section: str, values: Any) -> None:
     from transformers import TrainingArguments
 
+    defaults = {entry.name: entry.default for entry in dataclasses.fields(TrainingArguments)}
+    check_keys(section, _mapping(section, values), defaults.keys() - {"output_dir", "seed"})
+    for key, value in values.items():
+        if type(defaults[key]) in (int, float):
+            check_number(f"{section}.{key}", value)
+
+
+def _experiment(values: dict[str, Any]) -> Experiment:
     experiment = _build(Experiment, "A recipe", values)
     data = experiment.data = _build(Data, "data", _mapping("data", experiment.data))
     if not (data.name or data.path):
@@ -102,9 +110,8 @@ def _experiment(values: dict[str, Any]) -> Experiment:
         check_integer(f"data.{name}", getattr(data, name), 0)
     if experiment.pruning is not None:
         experiment.pruning = PruningConfig.from_dict(_mapping("pruning", experiment.pruning))
-    known = [entry.name for entry in dataclasses.fields(TrainingArguments) if entry.name not in ("output_dir", "seed")]
-    check_keys("training", _mapping("training", experiment.training), known)
-    check_keys("finetune", _mapping("finetune", experiment.finetune or {}), known)
+    _check_training("training", experiment.training)
+    _check_training("finetune", experiment.finetune or {})
     if not (isinstance(experiment.seeds, list) and experiment.seeds and isinstance(experiment.controls, list)):
         raise PruningError("seeds and controls must be lists, such as [0, 1] and [reinit], with at least one seed.")
     for seed in experiment.seeds:

@@ -27,7 +27,7 @@ FILES = {
     "b.jsonl": "\n".join(json.dumps({"Body": text}, ensure_ascii=False) for text in TEXTS),
     "a.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "b.json": json.dumps(TEXTS),
-    "a.csv": "id, Text\n" + "".join(f'1,"{text}"\n' for text in [*TEXTS, ""]),
+    "a.csv": "id, Text\n" + "".join(f'1, "{text}"\n' for text in [*TEXTS, ""]),
     "a.tsv": "id\ttext\n" + "".join(f"1\t{text}\n\n" for text in TEXTS),
 }
 
@@ -84,6 +84,8 @@ def test_an_endless_stream_is_read_only_so_far():
         ("a.jsonl", b'{"messages": [{"from": "human", "value": "a"}]}', "'role' and 'content'"),
         ("a.txt", "caf\xe9".encode("latin-1"), "utf-8"),
         ("a.txt", b" \n\n", "no text"),
+        ("a.jsonl", b"", "it is empty"),
+        ("a.csv", b"text\nHello, world\n", "quotes around text"),
         ("a.docx", b"PK", "no file that ends in"),
     ],
 )

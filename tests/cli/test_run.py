@@ -67,6 +67,7 @@ def test_each_recipe_runs_and_its_model_loads(recipe, extra, run_name, sparsity,
         ("data.input=imag", "Did you mean 'image'"),
         ("data.input=sentence", "must hold images"),
         ("data.path=nowhere", "Cannot read the split"),
+        ("training.learning_rate='0.1'", "must be a number"),
         ("seeds=3", "must be lists"),
     ],
 )
