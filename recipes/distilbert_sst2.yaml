@@ -1,7 +1,7 @@
 # Gradual magnitude pruning of DistilBERT to 80% zeros while it goes on training on SST-2.
 model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 # SST-2's test labels are not public, so its validation split is the test.
-data: {name: stanfordnlp/sst2, input: sentence, test_split: validation}
+data: {name: stanfordnlp/sst2, input: sentence, test_split: validation, max_train_size: 40000}
 training:
   num_train_epochs: 1
   per_device_train_batch_size: 64

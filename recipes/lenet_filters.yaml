@@ -1,4 +1,4 @@
-# IMP on LeNet's filters, down to 1 and 4. The search stops early if a round loses over a point of validation accuracy.
+# IMP on LeNet's filters, down to 1 and 4. The search stops early if a round loses two points of validation accuracy.
 model: {model_type: hf_prune_lenet}
 data: {name: ylecun/mnist, input: image, validation_size: 5000, shift: 1}
 training:

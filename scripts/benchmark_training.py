@@ -1,4 +1,4 @@
-"""What pruning costs in training: a gated CIFAR-10 epoch beside a plain implementation, and keeping masks."""
+"""A gated CIFAR-10 epoch beside a plain implementation, the cost of keeping masks, and a compact LeNet's speed."""
 
 import copy
 import itertools
@@ -13,7 +13,16 @@ import transformers
 from reference_setting import machine, parser
 from torch import Tensor, nn
 
-from hf_prune import GateConfig, MagnitudeConfig, MLPConfig, MLPForImageClassification, PruningCallback, apply_pruning
+from hf_prune import (
+    GateConfig,
+    LeNetConfig,
+    LeNetForImageClassification,
+    MagnitudeConfig,
+    MLPConfig,
+    MLPForImageClassification,
+    PruningCallback,
+    apply_pruning,
+)
 from hf_prune.cli.recipe import Data
 from hf_prune.cli.recipe_data import Images, load_splits
 from hf_prune.evaluation.speed import median_seconds
@@ -91,6 +100,15 @@ def mask_upkeep(name: str) -> str:
     return f"a step of 16 x 32 tokens: dense {seconds['dense']:.3f} s, masked {seconds['masked']:.3f} s"
 
 
+@torch.no_grad()
+def lenet_speed(batch: int) -> str:
+    dense = LeNetForImageClassification(LeNetConfig()).eval()
+    compact = LeNetForImageClassification(LeNetConfig(conv1_filters=1, conv2_filters=4)).eval()
+    images = torch.randn(batch, 1, 28, 28)
+    seconds = median_seconds({"dense": partial(dense, images), "compact": partial(compact, images)}, rounds=101)
+    return f"LeNet at batch {batch}: " + ", ".join(f"{name} {value * 1e3:.2f} ms" for name, value in seconds.items())
+
+
 def main() -> None:
     args = parser(__doc__).parse_args()
     print(machine())
@@ -100,6 +118,7 @@ def main() -> None:
     seconds = median_seconds(epochs, rounds=3)
     print(f"a gated epoch: hf_prune {seconds['hf_prune']:.1f} s, plain {seconds['plain']:.1f} s", flush=True)
     print(mask_upkeep("distilbert/distilbert-base-uncased-finetuned-sst-2-english"))
+    print(lenet_speed(256), lenet_speed(1), sep="\n")
 
 
 if __name__ == "__main__":
