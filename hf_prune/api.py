@@ -13,6 +13,7 @@ from .errors import PruningError
 from .methods.during_training import TrainingConfig
 from .oneshot import OneShot
 from .structures.lora import has_adapters, without_adapters
+from .upkeep import restore_masks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,7 +54,7 @@ def finalize_pruning(model: Model) -> Model:
     base = without_adapters(model)
     if unfinished := pending.pending_of(base):
         unfinished.finish()
-    pending.restore_masks(base)
+    restore_masks(base)
     return model
 
 

@@ -1,8 +1,9 @@
-"""Every use of a private attribute of transformers. `tests/test_internals.py` pins each one."""
+"""Every use of a private attribute of transformers or accelerate. `tests/test_internals.py` pins each one."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +17,25 @@ def gate_function(experts: nn.Module) -> Callable[[Tensor], Tensor]:
     shell.__dict__ = {key: value for key, value in vars(experts).items() if key != "forward"}
     shell._parameters = {}
     return shell._apply_gate
+
+
+def current_forward(module: nn.Module) -> Callable[..., Any]:
+    """The module's forward, inside any accelerate hook."""
+    return vars(module).get("_old_forward", module.forward)
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Within this context, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
+    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    previous = vars(module).get(slot)
+    vars(module)[slot] = forward
+    try:
+        yield
+    finally:
+        del vars(module)[slot]
+        if previous is not None:
+            vars(module)[slot] = previous
 
 
 def weight_conversions(model: Any) -> list[Any]:

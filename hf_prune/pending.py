@@ -17,7 +17,6 @@ from .checkpoint.record import (
     original_sizes,
     read_record,
     recorded_targets,
-    watch_state_loading,
     write_record,
 )
 from .config import PruningConfig, method_of
@@ -28,8 +27,7 @@ from .planning import Budget, Plan, run_method
 from .structures.base import Target
 from .structures.find import find_targets
 from .structures.gates import Gate, gates_of
-from .structures.lora import mask_adapter
-from .structures.zeros import keep_zeros, release_zeros
+from .structures.zeros import release_zeros
 
 _PENDING = "_hf_prune_pending"
 
@@ -57,25 +55,6 @@ def pending_of(model: nn.Module) -> "Pending | None":
         targets = [target for target, row in recorded_targets(model) if row["step"] == last]
         Pending(model, PruningConfig.from_dict(record["configs"][last]), targets)
     return vars(model).get(_PENDING)
-
-
-def restore_masks(model: nn.Module) -> None:
-    """Read the masks of all recorded targets from their zeros, so that training, with LoRA too, keeps them."""
-    if read_record(model) is None:
-        return
-    watch_state_loading(model)
-    targets = [target for target, _ in recorded_targets(model)]
-    for target in targets:
-        for slot in target.slots():
-            release_zeros(slot.module, slot.attribute)
-    for target in targets:
-        if target.kind == "weight":
-            if target.weight.count_nonzero() < target.size:  # type: ignore[attr-defined]
-                keep_zeros(target.slots()[0].module, target.slots()[0].attribute)
-        elif not (alive := target.alive()).all():
-            target.mask(alive)
-    for module in model.modules():
-        mask_adapter(module)
 
 
 class Pending:

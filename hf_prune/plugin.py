@@ -8,8 +8,9 @@ from transformers.quantizers import register_quantization_config, register_quant
 
 from .checkpoint.layout import NAME, CompactLayout
 from .checkpoint.loader import CompactLoader
-from .pending import pending_of, restore_masks
+from .pending import pending_of
 from .structures.lora import mask_adapter
+from .upkeep import restore_masks
 
 register_quantization_config(NAME)(CompactLayout)
 

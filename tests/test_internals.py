@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from safetensors.torch import load_file
 from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import CallbackHandler
@@ -69,7 +70,7 @@ def test_a_loaded_model_can_be_drawn_afresh(tmp_path):
 
 def test_import_is_light_and_changes_no_setting(run_python):
     code = """
-import sys, torch
+import os, sys, torch
 settings = lambda: (torch.get_num_threads(), torch.backends.mkldnn.enabled, torch.is_grad_enabled())
 torch.set_num_threads(1)
 before = settings()
@@ -81,6 +82,22 @@ from tests import tiny
 config = hf_prune.RandomConfig(sparsity=0.5, structure="unit", group_size=4)
 model = hf_prune.apply_pruning(tiny.build("granitemoe"), config)
 model.generate(tiny.token_ids(1, 2), max_new_tokens=2)
+if hasattr(os, "fork"):  # a forked worker must be able to decode too
+    if not os.fork():
+        model.generate(tiny.token_ids(1, 2), max_new_tokens=2)
+        os._exit(0)
+    assert os.wait()[1] == 0
 print("numba" in sys.modules, settings() == before)
 """
     assert run_python("-c", code).split() == ["True", "True"]
+
+
+def test_a_replaced_forward_runs_inside_an_accelerate_hook():
+    class Doubling(ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    module = add_hook_to_module(torch.nn.Identity(), Doubling())
+    with internals.replaced_forward(module, abs):
+        assert (module(-3), internals.current_forward(module)) == (6, abs)
+    assert module(-3) == -6

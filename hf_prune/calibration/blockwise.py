@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from ..runtime.experts import replaced_forward
+from ..internals import replaced_forward
 from ..runtime.running import measuring
 from .batches import Batch
 from .collect import Sums, Wanted, accumulating, without_head

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from ..config import GRADIENT_STATISTICS
 from ..errors import PruningError
-from ..runtime.experts import replaced_forward
+from ..internals import replaced_forward
 from ..runtime.running import measuring
 from ..structures.base import Observation, Target
 from .batches import Batch

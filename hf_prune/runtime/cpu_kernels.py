@@ -3,6 +3,7 @@
 Every thread takes the same share of every expert, so uneven widths leave none idle.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,22 @@ def _start_threads() -> None:
 
 
 _start_threads()
+_PROCESS = os.getpid()
+
+
+def usable() -> bool:
+    """False in a forked child, which numba would terminate for using its parent's OpenMP threads."""
+    return os.getpid() == _PROCESS
+
+
+def _kernel(**options: Any) -> Callable[[Any], Any]:
+    def compile_lazily(function: Any) -> Any:
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # no folder to cache it in can be written
+            return numba.njit(**options)(function)
+
+    return compile_lazily
 
 
 @intrinsic
@@ -43,7 +60,7 @@ def _widen(typing_context: Any, value: Any) -> Any:
     return numba.float32(value), generate
 
 
-@numba.njit(fastmath=_FAST, cache=True)
+@_kernel(fastmath=_FAST)
 def _project(weights: Array, x: Array, out: Array, first: int, last: int) -> None:
     """`out[first:last] = weights[first:last] @ x`, four rows at a time from four distant streams."""
     step = (last - first) // 4
@@ -63,7 +80,7 @@ def _project(weights: Array, x: Array, out: Array, first: int, last: int) -> Non
         out[row] = s0
 
 
-@numba.njit(fastmath=_FAST, cache=True)
+@_kernel(fastmath=_FAST)
 def _accumulate(weights: Array, a: Array, out: Array, first: int, last: int) -> None:
     """`out += a[first:last] @ weights[first:last]`, in the same order."""
     step = (last - first) // 4
@@ -77,7 +94,7 @@ def _accumulate(weights: Array, a: Array, out: Array, first: int, last: int) -> 
             out[i] += a[row] * _widen(weights[row, i])
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@_kernel(parallel=True, nogil=True)
 def _gate_up(weights: Array, starts: Array, choices: Array, order: Array, x: Array, out: Array, parts: int) -> None:
     top_k = len(choices) // len(x)
     for part in numba.prange(parts):
@@ -88,7 +105,7 @@ def _gate_up(weights: Array, starts: Array, choices: Array, order: Array, x: Arr
                 _project(weights[2 * start + half * width :], x[pair // top_k], out[pair, half], first, last)
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@_kernel(parallel=True, nogil=True)
 def _down(weights: Array, starts: Array, choices: Array, order: Array, a: Array, out: Array, parts: int) -> None:
     top_k = len(choices) // out.shape[1]
     for part in numba.prange(parts):

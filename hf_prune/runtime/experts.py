@@ -49,12 +49,11 @@ class CompactExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self._is_cpu_decode(hidden_states, top_k_index):
-            from .cpu_kernels import decode  # numba takes a while to import
+            from . import cpu_kernels  # numba takes a while to import
 
-            weights = self.gate_up_proj, self.down_proj
-            return decode(
-                hidden_states, top_k_index, top_k_weights, *weights, self._starts, max(self.widths), self.gate
-            )
+            if cpu_kernels.usable():
+                layer = self.gate_up_proj, self.down_proj, self._starts, max(self.widths), self.gate
+                return cpu_kernels.decode(hidden_states, top_k_index, top_k_weights, *layer)
         return loop_forward(self, hidden_states, top_k_index, top_k_weights)
 
     def _is_cpu_decode(self, hidden: Tensor, top_k_index: Tensor) -> bool:
@@ -109,28 +108,14 @@ def loop_forward(
 
 
 @contextlib.contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Within this context, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
-    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
-    previous = vars(module).get(slot)
-    vars(module)[slot] = forward
-    try:
-        yield
-    finally:
-        del vars(module)[slot]
-        if previous is not None:
-            vars(module)[slot] = previous
-
-
-@contextlib.contextmanager
 def looped(module: nn.Module, observe: ExpertObserver | None = None) -> Iterator[None]:
     """Within this context the layer runs by the reference forward, and calls `observe`. Contexts nest."""
-    outer = getattr(vars(module).get("_old_forward", module.forward), "keywords", {}).get("observe")
+    outer = getattr(internals.current_forward(module), "keywords", {}).get("observe")
 
     def both(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
         for observer in filter(None, (outer, observe)):
             node = observer(expert, site, inputs, node)
         return node
 
-    with replaced_forward(module, functools.partial(loop_forward, module, observe=both)):
+    with internals.replaced_forward(module, functools.partial(loop_forward, module, observe=both)):
         yield

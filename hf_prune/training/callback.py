@@ -10,10 +10,11 @@ from ..api import finalize_pruning
 from ..checkpoint.record import read_record
 from ..errors import PruningError
 from ..methods import GateConfig, GradualConfig, IMPConfig
-from ..pending import pending_of, restore_masks
+from ..pending import pending_of
 from ..report import pruning_report
 from ..structures.lora import has_adapters, without_adapters
 from ..structures.zeros import rezero
+from ..upkeep import restore_masks
 from .gates import GateSchedule
 from .gradual import GradualSchedule
 from .imp import IMPSchedule

@@ -10,8 +10,9 @@ from .. import internals
 from ..checkpoint.record import new_record, recorded_targets, write_record
 from ..config import check_choice
 from ..errors import PruningError
-from ..pending import pending_of, restore_masks
+from ..pending import pending_of
 from ..runtime.experts import CompactExperts
+from ..upkeep import restore_masks
 
 
 def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:

@@ -10,7 +10,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..checkpoint.record import new_record, stored_tensors, write_record
 from ..errors import PruningError, suggest
-from ..pending import Pending, restore_masks, warn_and_note
+from ..pending import Pending, warn_and_note
+from ..upkeep import restore_masks
 from .schedule import Run, Schedule
 
 
