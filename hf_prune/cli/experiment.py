@@ -103,6 +103,6 @@ def run_experiment(
         yield control, _result(trainer, splits, trainer.state.log_history, start)
 
 
-def _first_examples(train: Any, count: int = 512) -> Any:
+def _first_examples(train: Any, count: int = 2048) -> Any:
     """For one-shot methods that need calibration."""
     return train[:count] if isinstance(train, list) else train.__getitems__(list(range(min(count, len(train)))))
