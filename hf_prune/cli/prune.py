@@ -4,7 +4,6 @@ import argparse
 
 import torch
 
-from ..api import apply_pruning
 from ..checkpoint.folder import output_folder
 from ..config import PruningConfig
 from ..errors import PruningError
@@ -48,12 +47,12 @@ def run(args: argparse.Namespace) -> None:
     with output_folder(args.output, args.overwrite) as folder:
         device = args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         model, processor = load_model(args.model, device_map=device), load_processor(args.model)
-        reference = None
+        pruning, reference = OneShot(model, config, args.calibration, processor), None
         if args.eval_text:
-            OneShot(model, config, args.calibration, processor).check_data()
+            pruning.check_data()
             chunks = text_chunks(model, args.eval_text, processor, args.eval_samples, config.calibration_length)
             reference = Reference(model, chunks)
-        apply_pruning(model, config, args.calibration, processor)
+        pruning.prune()
         print(pruning_report(model).summary())
         if reference:
             result = reference.compare(model)
