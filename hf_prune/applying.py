@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import internals
+from .calibration.sources import is_hub_id
 from .checkpoint.layout import extend_layout, read_layout
 from .checkpoint.record import new_record, stored_name, write_record
 from .config import PruningConfig
@@ -50,12 +51,18 @@ def _check_whole_model(model: Any) -> None:
 
 
 def note_pruning(
-    model: nn.Module, targets: Sequence[Target], config: PruningConfig, active_shares: Mapping[str, float] | None = None
+    model: nn.Module,
+    targets: Sequence[Target],
+    config: PruningConfig,
+    active_shares: Mapping[str, float] | None = None,
+    data: Mapping[str, Any] | None = None,
 ) -> None:
     """Add a step to the model's record. Call it before the targets change."""
     record = new_record(model)
     record["notes"] = passed_over(model, config) if isinstance(targets[0], DenseUnits) else []
     record["configs"].append(config.to_dict())
+    if data:
+        record.setdefault("calibration", []).append({"step": len(record["configs"]) - 1, **data})
     for target in targets:
         row = record["targets"].setdefault(stored_name(model, target.name), {"kind": target.kind, "size": target.size})
         row["step"] = len(record["configs"]) - 1
@@ -64,6 +71,8 @@ def note_pruning(
         elif config.layout == "compact":
             row.pop("active_share", None)
     if isinstance(model, PreTrainedModel):
+        if len(record["configs"]) == 1 and is_hub_id(model.config.name_or_path):
+            record["base_model"] = model.config.name_or_path
         vars(model)["name_or_path"] = ""  # or peft would name the unpruned model as its adapters' base
     write_record(model, record)
 

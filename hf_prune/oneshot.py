@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .applying import apply_plan, check_layout, note_pruning
 from .calibration import coverage
-from .calibration.batches import Batch, load_batches
+from .calibration.batches import Batch, describe_batches, load_batches
 from .calibration.blockwise import collect_by_block
 from .calibration.collect import Sums, Wanted, collect
 from .calibration.objective import add_decoder_inputs
@@ -64,7 +64,7 @@ class OneShot:
             wanted |= dict.fromkeys(self.targets, ("activation", *GRADIENT_STATISTICS))
         sums = self._collect(wanted)
         self._tokens(sums)
-        return Statistics(sums, fingerprint(self.model))
+        return Statistics(sums, fingerprint(self.model), self._data())
 
     def prune(self) -> None:
         if not any(pool.count for pool in self.budget.pools):
@@ -83,8 +83,13 @@ class OneShot:
         with _uninterrupted():
             for consumer, weights in fits:
                 consumer.assign(weights)
-            note_pruning(self.model, self.targets, self.config, shares)
+            note_pruning(self.model, self.targets, self.config, shares, self._data())
             apply_plan(self.model, self.targets, plan, self.config.layout)
+
+    def _data(self) -> dict[str, Any]:
+        if self.saved or not (self.for_scores or self.for_refit):
+            return self.saved.data if self.saved else {}
+        return describe_batches(self.batches, self.calibration)
 
     def _collect(self, wanted: Wanted) -> Sums:
         if self.saved or not wanted:

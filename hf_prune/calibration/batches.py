@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from ..config import PruningConfig
 from ..errors import PruningError
 from ..runtime.running import input_device
+from .naming import name_data
 from .sources import DEFAULT_MIX
 from .texts import sample_texts
 
@@ -88,6 +89,16 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
         pack=is_causal_lm(model),
     )
     return make_batches(model, sequences, config.calibration_batch_size)
+
+
+def describe_batches(batches: list[Batch], data: Any) -> dict[str, Any]:
+    """What a model card says of the data that these batches were read from."""
+    is_inputs = isinstance(data, Mapping) and _is_model_input(data)
+    return {
+        "sources": name_data([data] if is_inputs else data),
+        "samples": sum(len(batch.indices) for batch in batches),
+        "tokens": sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs),
+    }
 
 
 def _draw_rows(model: Any, table: Any, config: PruningConfig) -> Iterator[Inputs]:

@@ -36,6 +36,7 @@ class TextSource:
         template: Builds the text from several columns, as in "Q: {question} A: {answer}".
         name: The configuration of a Hub data set.
         split: The split of a Hub data set or of a `DatasetDict`.
+        copy_of: The id of the Hub data set that `data` is a copy of, for a model card to name in its place.
     """
 
     data: Any
@@ -44,6 +45,7 @@ class TextSource:
     template: str | None = None
     name: str | None = None
     split: str = "train"
+    copy_of: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.weight, int | float) or not 0 < self.weight < math.inf:
@@ -65,6 +67,11 @@ DEFAULT_MIX = (
 
 def as_mix(data: Any) -> list[TextSource]:
     """Turn any description of text into a flat list of sources."""
+    return [part for source in unexpanded_mix(data) for part in _expand(source)]
+
+
+def unexpanded_mix(data: Any) -> list[TextSource]:
+    """The same, with the built-in corpus as one source."""
     if isinstance(data, TextSource):
         sources = [data]
     elif type(data) is dict and all(isinstance(weight, int | float) for weight in data.values()):
@@ -75,7 +82,7 @@ def as_mix(data: Any) -> list[TextSource]:
         sources = [TextSource(data)]
     if not sources:
         raise PruningError("The mix of texts is empty.")
-    return [part for source in sources for part in _expand(source)]
+    return sources
 
 
 def _is_source(item: Any) -> bool:
@@ -143,16 +150,21 @@ def _read_path(path: Path) -> list[Any]:
     return tables
 
 
-def _stream_hub(source: TextSource) -> Any:
-    import datasets
+def is_hub_id(name: str) -> bool:
+    """Whether the name could be that of a Hub repository, and is not that of anything here."""
     from huggingface_hub.utils import HFValidationError, validate_repo_id
 
     try:
-        validate_repo_id(source.data)
-        is_id = _ending(Path(source.data)) not in _READERS
+        validate_repo_id(name)
     except HFValidationError:
-        is_id = False
-    if not is_id:
+        return False
+    return _ending(Path(name)) not in _READERS and not os.path.exists(name)
+
+
+def _stream_hub(source: TextSource) -> Any:
+    import datasets
+
+    if not is_hub_id(source.data):
         raise PruningError(f"{source.label[:200]} is not a file or folder. To pass text itself, put it in a list.")
     try:
         return datasets.load_dataset(source.data, source.name, streaming=True)

@@ -1,11 +1,12 @@
 """Calibration statistics: saved, loaded, and tied to the model that they were taken from."""
 
 import hashlib
+import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -38,6 +39,8 @@ class Statistics:
     sums: Sums
     #: The fingerprint of the model.
     model: str
+    #: The names of the data's `sources`, and its numbers of `samples` and `tokens`, for the model card.
+    data: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, target_name: str) -> dict[str, Tensor]:
         return self.sums[target_name]
@@ -52,7 +55,11 @@ class Statistics:
         file.parent.mkdir(parents=True, exist_ok=True)
         tensors = {f"{target}/{name}": value for target, sums in self.sums.items() for name, value in sums.items()}
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".partial-") as staging:
-            metadata = {"format_version": str(FORMAT_VERSION), "hf_prune_model": self.model}
+            metadata = {
+                "format_version": str(FORMAT_VERSION),
+                "hf_prune_model": self.model,
+                "data": json.dumps(self.data),
+            }
             save_file(tensors, Path(staging, file.name), metadata)
             Path(staging, file.name).replace(file)
 
@@ -71,7 +78,7 @@ class Statistics:
                     sums.setdefault(target, {})[name] = saved.get_tensor(key).clone()
         except (SafetensorError, OSError) as error:
             raise PruningError(f"Cannot read statistics from {file}: {error}") from error
-        return cls(sums, metadata["hf_prune_model"])
+        return cls(sums, metadata["hf_prune_model"], json.loads(metadata.get("data", "{}")))
 
     def check(self, model: nn.Module, wanted: Wanted) -> None:
         """Refuse statistics that are of another model, or lack what is wanted."""

@@ -119,22 +119,14 @@ def _as_array(weights: Tensor) -> Array:
     return (weights.view(torch.uint16) if weights.dtype == torch.bfloat16 else weights.detach()).numpy()
 
 
-def decode(
-    hidden: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    starts: Array,
-    widest: int,
-    gate: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """Run a few tokens through packed bf16 or fp32 experts. Expert `e` has atoms `starts[e]` to `starts[e + 1]`."""
+def decode(experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Run a few tokens through compact bf16 or fp32 experts."""
+    gate_up, down, starts, gate = experts.gate_up_proj, experts.down_proj, experts.starts, experts.gate
     choices = top_k_index.numpy().ravel()
     order = choices.argsort(kind="stable")  # tokens that share an expert find it in the cache
     order = order[choices[order] < len(starts) - 1]  # some routers mark "no expert" with an index past the last
     parts = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    projected = np.zeros((len(choices), 2, widest), np.float32)
+    projected = np.zeros((len(choices), 2, max(experts.widths)), np.float32)
     sums = np.zeros((parts, *hidden.shape), np.float32)
     with _LOCK:
         previous = numba.get_num_threads()

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .. import internals
+from .dispatch import choose_kernel
 from .expert_loop import ExpertObserver, run_experts
-from .matmul import is_emulated
 
 #: Ends the name of a parameter that holds the gates of another, during training.
 GATE_SUFFIX = "_pruning_gate"
@@ -22,10 +21,6 @@ _STOCK_FLAGS = {
     "is_concatenated": True,
     "has_post_expert_norm": False,
 }
-#: Up to this many tokens per expert, on average, streaming the weights beats a matrix product,
-_DECODE_TOKENS = 4
-#: and up to this many where the product would have to widen the weights first.
-_DECODE_TOKENS_EMULATED = 32
 
 
 class CompactExperts(nn.Module):
@@ -42,29 +37,15 @@ class CompactExperts(nn.Module):
         self.widths = tuple(widths)
         self.num_experts = len(self.widths)
         self.gate = gate
-        self._starts = np.cumsum((0, *self.widths))
+        #: Expert `e` has the atoms from `starts[e]` to `starts[e + 1]`.
+        self.starts = np.cumsum((0, *self.widths))
 
     def extra_repr(self) -> str:
         return f"experts={self.num_experts}, widths={min(self.widths)}..{max(self.widths)}, atoms={sum(self.widths)}"
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self._is_cpu_decode(hidden_states, top_k_index):
-            from . import cpu_kernels  # numba takes a while to import
-
-            if cpu_kernels.usable():
-                layer = self.gate_up_proj, self.down_proj, self._starts, max(self.widths), self.gate
-                return cpu_kernels.decode(hidden_states, top_k_index, top_k_weights, *layer)
-        return loop_forward(self, hidden_states, top_k_index, top_k_weights)
-
-    def _is_cpu_decode(self, hidden: Tensor, top_k_index: Tensor) -> bool:
-        limit = _DECODE_TOKENS_EMULATED if is_emulated(self.down_proj) else _DECODE_TOKENS
-        return (
-            hidden.is_cpu
-            and 0 < top_k_index.numel() <= limit * self.num_experts
-            and self.down_proj.dtype in (torch.bfloat16, torch.float32)
-            and hidden.shape[1:] == self.down_proj.shape[1:]
-            and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
-        )
+        kernel = choose_kernel(self, hidden_states, top_k_index) or loop_forward
+        return kernel(self, hidden_states, top_k_index, top_k_weights)
 
 
 def is_experts(module: nn.Module) -> bool:

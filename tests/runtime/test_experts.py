@@ -75,7 +75,7 @@ def test_compact_has_the_logits_gradients_and_text_of_masked(family, device):
 def test_decoding_takes_the_kernel_and_prefill_does_not(monkeypatch):
     model = apply_pruning(tiny.build("granitemoe"), RandomConfig(sparsity=0.5, structure="unit", group_size=4))
     sizes, decode = [], cpu_kernels.decode
-    monkeypatch.setattr(cpu_kernels, "decode", lambda x, *rest: sizes.append(len(x)) or decode(x, *rest))
+    monkeypatch.setattr(cpu_kernels, "decode", lambda layer, x, *rest: sizes.append(len(x)) or decode(layer, x, *rest))
     with torch.inference_mode():
         model.generate(tiny.token_ids(1, 50), max_new_tokens=3, min_new_tokens=3)
     assert sizes == [1] * 4

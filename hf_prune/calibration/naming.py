@@ -1,0 +1,23 @@
+"""Names for data that are safe to publish: a Hub id or a file's name, never a path or the text."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .sources import BUILT_IN, DEFAULT_MIX, TextSource, is_hub_id, unexpanded_mix
+
+
+def name_data(data: Any) -> list[dict[str, Any]]:
+    """For each source of text: its `name`, whether that is a `hub` id, its `split` if so, and its `weight`."""
+    return [name_source(source) for source in unexpanded_mix(DEFAULT_MIX if data is None else data)]
+
+
+def name_source(source: TextSource) -> dict[str, Any]:
+    data, entry = source.data, {"hub": False, "weight": source.weight}
+    if isinstance(data, str) and data in BUILT_IN:
+        return {**entry, "name": f"the built-in corpus {data!r}"}
+    if source.copy_of or (isinstance(data, str) and is_hub_id(data)):
+        return {**entry, "name": source.copy_of or data, "hub": True, "split": source.split}
+    if isinstance(data, str | os.PathLike):
+        return {**entry, "name": Path(data).name or "a folder"}
+    return {**entry, "name": "data that was passed in memory"}
