@@ -15,7 +15,10 @@ from torch import Tensor
 
 from .errors import PruningError, suggest
 
+#: What is written wherever it is enough, so that older releases go on reading it.
 FORMAT_VERSION = 1
+#: Adds experts in other layouts than the default one, whole experts, and child routing.
+NEWEST_FORMAT = 2
 CONFIG_NAME = "pruning_config.json"
 GRADIENT_STATISTICS = frozenset({"gradient", "fisher"})
 STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance"}
@@ -24,9 +27,9 @@ STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance"}
 def check_format_version(saved: Mapping[str, Any], what: str) -> None:
     """Refuse a file that this release cannot read whole."""
     version = saved.get("format_version")
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(FORMAT_VERSION, NEWEST_FORMAT + 1)):
         raise PruningError(
-            f"{what} has format version {version!r}, and this hf_prune reads version {FORMAT_VERSION}. "
+            f"{what} has format version {version!r}, and this hf_prune reads up to version {NEWEST_FORMAT}. "
             "If a newer release wrote it, upgrade hf_prune."
         )
 

@@ -11,12 +11,22 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
 
-def gate_function(experts: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Return the family's own map from `[gate; up]` to activations, holding none of the experts' weights."""
+def _shell(experts: nn.Module) -> Any:
+    """The experts' settings and child modules, with none of their own weights."""
     shell: Any = copy.copy(experts)
     shell.__dict__ = {key: value for key, value in vars(experts).items() if key != "forward"}
     shell._parameters = {}
-    return shell._apply_gate
+    return shell
+
+
+def gate_function(experts: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Return the family's own map from gate and up to activations, holding none of the experts' weights."""
+    return _shell(experts)._apply_gate
+
+
+def post_norm_function(experts: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return the family's own norm of outputs, given each row's expert. It reads the experts' child modules."""
+    return _shell(experts)._apply_post_expert_norm
 
 
 def current_forward(module: nn.Module) -> Callable[..., Any]:

@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import internals
-from ..config import FORMAT_VERSION, check_format_version
+from ..config import FORMAT_VERSION, NEWEST_FORMAT, check_format_version
 from ..errors import PruningError
 from ..runtime.experts import CompactExperts, is_experts
+from ..runtime.stock import Flags
 from ..structures import layers
 from ..structures.base import Slot
 from ..structures.experts import ExpertAtoms
@@ -35,7 +36,7 @@ class CompactLayout(QuantizationConfigMixin):
     def __init__(self, **saved: Any) -> None:
         check_format_version(saved, "This checkpoint")
         self.quant_method = NAME
-        self.format_version = FORMAT_VERSION
+        self.format_version = int(saved["format_version"])
         self.experts: dict[str, list[int]] = saved.get("experts", {})
         self.shapes: dict[str, list[int]] = saved.get("shapes", {})
         self.bitmasks: list[str] = saved.get("bitmasks", [])
@@ -60,6 +61,8 @@ def extend_layout(model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[S
     layout.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in resized})
     layout.bitmasks = sorted({*layout.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
     layout.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
+    if any(is_experts(module) and ExpertAtoms("", module).flags != Flags() for module in names):
+        layout.format_version = NEWEST_FORMAT
     if layout.experts or layout.shapes or layout.bitmasks or layout.gates:
         model.config.quantization_config = layout
         prepare_for_saving(model)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..config import FORMAT_VERSION, check_format_version
-from ..runtime.experts import GATE_SUFFIX
+from ..runtime.stock import GATE_SUFFIX
 from ..structures.base import Target
 from ..structures.find import candidates
 from ..structures.zeros import zero_keepers

@@ -96,13 +96,13 @@ def _accumulate(weights: Array, a: Array, out: Array, first: int, last: int) -> 
 
 @_kernel(parallel=True, nogil=True)
 def _gate_up(weights: Array, starts: Array, choices: Array, order: Array, x: Array, out: Array, parts: int) -> None:
-    top_k = len(choices) // len(x)
+    top_k, blocks = len(choices) // len(x), out.shape[1]
     for part in numba.prange(parts):
         for pair in order:
             start, width = starts[choices[pair]], starts[choices[pair] + 1] - starts[choices[pair]]
             first, last = width * np.int64(part) // parts, width * (np.int64(part) + 1) // parts
-            for half in range(2):
-                _project(weights[2 * start + half * width :], x[pair // top_k], out[pair, half], first, last)
+            for block in range(blocks):
+                _project(weights[blocks * start + block * width :], x[pair // top_k], out[pair, block], first, last)
 
 
 @_kernel(parallel=True, nogil=True)
@@ -119,23 +119,52 @@ def _as_array(weights: Tensor) -> Array:
     return (weights.view(torch.uint16) if weights.dtype == torch.bfloat16 else weights.detach()).numpy()
 
 
-def decode(experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _add_bias(projected: Array, bias: Tensor, starts: Array, choices: Array, order: Array) -> None:
+    blocks = projected.shape[1]
+    for pair in order:
+        rows = bias.detach()[blocks * starts[choices[pair]] : blocks * starts[choices[pair] + 1]]
+        projected[pair, :, : len(rows) // blocks] += rows.float().numpy().reshape(blocks, -1)
+
+
+def _finish(experts: Any, outputs: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """From the down product of each choice to each token's sum."""
+    ids = top_k_index.flatten().clamp(max=experts.num_experts - 1)
+    if experts.down_proj_bias is not None:
+        outputs = outputs + experts.down_proj_bias[ids]
+    if experts.post_norm is not None:
+        outputs = experts.post_norm(outputs, ids)
+    weights = top_k_weights * (top_k_index < experts.num_experts)
+    return (outputs.unflatten(0, top_k_index.shape) * weights[..., None]).sum(1)
+
+
+def decode(
+    experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, limits: Tensor | None = None
+) -> Tensor:
     """Run a few tokens through compact bf16 or fp32 experts."""
     gate_up, down, starts, gate = experts.gate_up_proj, experts.down_proj, experts.starts, experts.gate
     choices = top_k_index.numpy().ravel()
     order = choices.argsort(kind="stable")  # tokens that share an expert find it in the cache
     order = order[choices[order] < len(starts) - 1]  # some routers mark "no expert" with an index past the last
     parts = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    projected = np.zeros((len(choices), 2, max(experts.widths)), np.float32)
-    sums = np.zeros((parts, *hidden.shape), np.float32)
+    projected = np.zeros((len(choices), 1 + experts.has_gate, max(experts.widths)), np.float32)
+    # If nothing follows the down product, the router's weights go into the atoms and the kernel adds up the choices.
+    linear = experts.down_proj_bias is None and experts.post_norm is None
+    sums = np.zeros((parts, len(hidden) if linear else len(choices), hidden.shape[1]), np.float32)
     with _LOCK:
         previous = numba.get_num_threads()
         numba.set_num_threads(parts)
         try:
             x = hidden.float().contiguous().numpy()
             _gate_up(_as_array(gate_up), starts, choices, order, x, projected, parts)
-            atoms = gate(torch.from_numpy(projected.reshape(len(choices), -1))) * top_k_weights.reshape(-1, 1)
-            _down(_as_array(down), starts, choices, order, atoms.numpy(), sums, parts)
+            if experts.gate_up_proj_bias is not None:
+                _add_bias(projected, experts.gate_up_proj_bias, starts, choices, order)
+            atoms = gate(torch.from_numpy(projected.reshape(len(choices), -1)))
+            if linear:
+                atoms = atoms * top_k_weights.reshape(-1, 1)
+            if limits is not None:
+                atoms = atoms * (torch.arange(atoms.shape[1]) < limits.reshape(-1, 1))
+            _down(_as_array(down), starts, choices, order, atoms.contiguous().numpy(), sums, parts)
         finally:
             numba.set_num_threads(previous)
-    return torch.from_numpy(sums.sum(0)).to(hidden.dtype)
+    outputs = torch.from_numpy(sums.sum(0))
+    return (outputs if linear else _finish(experts, outputs, top_k_index, top_k_weights)).to(hidden.dtype)

@@ -1,7 +1,7 @@
 """The reference forward of a layer of experts: differentiable, for any widths, on any device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,22 @@ from torch import Tensor
 from .matmul import product
 
 #: `observe(expert, site, inputs, node)` returns the tensor to go on with in place of `node`. The sites are
-#: "gate_up_proj" and "down_proj", where `node` is the product's output, and "atoms", where it is the activations.
+#: "gate_up_proj" and "down_proj", where `node` is the product's output; "atoms", where it is the activations; and
+#: "output", where it is the expert's whole output and `inputs` are the router's weights.
 ExpertObserver = Callable[[int, str, Tensor, Tensor], Tensor]
+#: `post_norm(outputs, expert_ids)`, for [rows, hidden] and [rows].
+PostNorm = Callable[[Tensor, Tensor], Tensor]
+
+
+class ExpertParts(NamedTuple):
+    """Expert `e` has the matrices `gate_up[e]`, [rows, hidden], and `down[e]`, [width, hidden]."""
+
+    gate_up: Sequence[Tensor]
+    down: Sequence[Tensor]
+    gate: Callable[[Tensor], Tensor]
+    gate_up_bias: Sequence[Tensor] | None
+    down_bias: Sequence[Tensor] | None
+    post_norm: PostNorm | None
 
 
 def _ignore(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
@@ -35,30 +49,40 @@ def run_experts(
     hidden: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
-    gate_up: Sequence[Tensor],
-    down: Sequence[Tensor],
-    gate: Callable[[Tensor], Tensor],
+    parts: ExpertParts,
     observe: ExpertObserver | None = None,
+    limits: Tensor | None = None,
 ) -> Tensor:
     """Send each token through its experts and add up their weighted outputs in fp32.
 
-    Expert `e` has the matrices `gate_up[e]`, [2 x width, hidden], and `down[e]`, [width, hidden].
+    With `limits`, shaped like the index, each choice uses at most that many of its expert's atoms.
     """
+    gate_up, down, gate, gate_up_bias, down_bias, post_norm = parts
     observe = observe or _ignore
     choices = top_k_index.flatten()
-    order = choices.argsort(stable=True)
-    counts = torch.bincount(choices, minlength=len(down)).tolist()
+    # Some routers mark "no expert" with an index past the last.
+    counts = torch.bincount(choices, minlength=len(down)).tolist()[: len(down)]
+    order = choices.argsort(stable=True)[: sum(counts)]
     tokens = order // top_k_index.shape[-1]
     total = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
     weights = top_k_weights.flatten()[order, None].to(total.dtype).split(counts)
+    most_atoms = () if limits is None else limits.flatten()[order, None].split(counts)
     # One gather for all experts: the backward pass of each gather fills a tensor the size of `hidden`.
     inputs = hidden.index_select(0, tokens).split(counts)
-    for expert, rows in enumerate(tokens.split(counts)[: len(down)]):
+    for expert, rows in enumerate(tokens.split(counts)):
         if not counts[expert]:
             continue
         x = inputs[expert]
-        atoms = gate(observe(expert, "gate_up_proj", x, product(x, gate_up[expert].T)))
+        projected = observe(expert, "gate_up_proj", x, product(x, gate_up[expert].T))
+        atoms = gate(projected if gate_up_bias is None else projected + gate_up_bias[expert])
+        if most_atoms:
+            atoms = atoms * (torch.arange(atoms.shape[1], device=atoms.device) < most_atoms[expert])
         atoms = observe(expert, "atoms", atoms, atoms)
         output = observe(expert, "down_proj", atoms, product(atoms, down[expert]))
+        if down_bias is not None:
+            output = output + down_bias[expert]
+        if post_norm is not None:
+            output = post_norm(output, torch.full_like(rows, expert))
+        output = observe(expert, "output", weights[expert], output)
         total = _AddRows.apply(total, rows, output * weights[expert])
     return total.to(hidden.dtype)

@@ -2,90 +2,121 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from .. import internals
+from . import stock
 from .dispatch import choose_kernel
-from .expert_loop import ExpertObserver, run_experts
-
-#: Ends the name of a parameter that holds the gates of another, during training.
-GATE_SUFFIX = "_pruning_gate"
-_STOCK_FLAGS = {
-    "has_gate": True,
-    "has_bias": False,
-    "is_transposed": False,
-    "is_concatenated": True,
-    "has_post_expert_norm": False,
-}
+from .expert_loop import ExpertObserver, ExpertParts, PostNorm, run_experts
+from .routes import ChildRouting, routes_of_scaled_rows
+from .stock import GATE_SUFFIX as GATE_SUFFIX
 
 
 class CompactExperts(nn.Module):
     """Experts packed end to end, a row for each atom.
 
-    `gate_up_proj`, [2 x atoms, hidden], holds each expert's gate rows and then its up rows.
+    `gate_up_proj`, [2 x atoms, hidden], holds each expert's gate rows and then its up rows, and `gate` maps
+    [tokens, 2 x width] in that order to activations. If not `has_gate`, it has only the up rows.
     `down_proj`, [atoms, hidden], holds the columns of each expert's down projection as rows.
+    `gate_up_proj_bias` is None or a value for each row, and `down_proj_bias` None or [experts, hidden].
+    `post_norm(outputs, expert_ids)`, if not None, acts on each expert's output before the router's weight does.
     """
 
-    def __init__(self, gate_up: Tensor, down: Tensor, widths: Sequence[int], gate: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        widths: Sequence[int],
+        gate: stock.Activation,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        post_norm: PostNorm | None = None,
+    ) -> None:
         super().__init__()
         self.gate_up_proj = nn.Parameter(gate_up)
         self.down_proj = nn.Parameter(down)
+        self.gate_up_proj_bias = None if gate_up_bias is None else nn.Parameter(gate_up_bias)
+        self.down_proj_bias = None if down_bias is None else nn.Parameter(down_bias)
         self.widths = tuple(widths)
         self.num_experts = len(self.widths)
-        self.gate = gate
+        self.has_gate = len(gate_up) > len(down)
+        self.gate, self.post_norm = gate, post_norm
         #: Expert `e` has the atoms from `starts[e]` to `starts[e + 1]`.
         self.starts = np.cumsum((0, *self.widths))
+        self.child_routing: ChildRouting | None = None
+        #: The layout of the stock experts that these replace.
+        self.origin = stock.Flags()
 
     def extra_repr(self) -> str:
         return f"experts={self.num_experts}, widths={min(self.widths)}..{max(self.widths)}, atoms={sum(self.widths)}"
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        kernel = choose_kernel(self, hidden_states, top_k_index) or loop_forward
-        return kernel(self, hidden_states, top_k_index, top_k_weights)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
+    ) -> Tensor:
+        index, weights, limits = _routes(self, hidden_states, top_k_index, top_k_weights)
+        # Only the CPU kernel can stop part of the way through an expert.
+        kernel: Any = choose_kernel(self, hidden_states, index) if limits is None or hidden_states.is_cpu else None
+        if kernel is None:
+            return run_experts(hidden_states, index, weights, _parts(self), limits=limits)
+        return kernel(self, hidden_states, index, weights, *([] if limits is None else [limits]))
 
 
 def is_experts(module: nn.Module) -> bool:
     """Whether the module is a layer of fused experts, stock or compact."""
-    return isinstance(module, CompactExperts) or all(hasattr(module, flag) for flag in ("has_gate", "is_transposed"))
+    return isinstance(module, CompactExperts) or stock.is_stock(module)
 
 
-def unsupported_layout(module: Any) -> str | None:
-    """Say how a layer of fused experts departs from the default layout, if it does."""
-    for flag, default in _STOCK_FLAGS.items():
-        if getattr(module, flag, default) != default:
-            return f"its experts have {flag}={not default}, and only the default fused layout is supported"
-    names = {name for name, _ in module.named_parameters(recurse=False) if not name.endswith(GATE_SUFFIX)}
-    if names != {"gate_up_proj", "down_proj"}:
-        return f"its experts hold {sorted(names)}, not just gate_up_proj and down_proj"
-    return None
+def unsupported_layout(module: nn.Module) -> str | None:
+    """Say why the reference forward cannot run a layer of fused experts at any width, if it cannot."""
+    return None if isinstance(module, CompactExperts) else stock.stock_problem(module)
 
 
-def _split_experts(module: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """View the layer's weights as one [2 x width, hidden] and one [width, hidden] matrix for each expert."""
-    gate_up, down = module.gate_up_proj, module.down_proj
+def _routes(
+    module: Any, hidden: Tensor, index: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if index is None or weights is None:
+        return *routes_of_scaled_rows(hidden, module.num_experts), None
+    child_routing = getattr(module, "child_routing", None)
+    return child_routing(module.widths, index, weights) if child_routing else (index, weights, None)
+
+
+def _parts(module: Any) -> ExpertParts:
     if isinstance(module, CompactExperts):
-        return gate_up.split([2 * width for width in module.widths]), down.split(list(module.widths))
-    return gate_up.unbind(), down.mT.unbind()
-
-
-def gate_of(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    return module.gate if isinstance(module, CompactExperts) else internals.gate_function(module)
+        rows, bias = [(1 + module.has_gate) * width for width in module.widths], module.gate_up_proj_bias
+        return ExpertParts(
+            module.gate_up_proj.split(rows),
+            module.down_proj.split(list(module.widths)),
+            module.gate,
+            None if bias is None else bias.split(rows),
+            None if module.down_proj_bias is None else module.down_proj_bias.unbind(),
+            module.post_norm,
+        )
+    flags = stock.flags_of(module)
+    gate_up, down, *biases = (getattr(module, name) for name in flags.parameter_names)
+    return ExpertParts(
+        flags.matrices(gate_up).unbind(),
+        flags.matrices(down).mT.unbind(),
+        stock.own_gate(module),
+        biases[0].unbind() if biases else None,
+        biases[1].unbind() if biases else None,
+        internals.post_norm_function(module) if flags.has_post_expert_norm else None,
+    )
 
 
 def loop_forward(
     module: Any,
     hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
+    top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
     observe: ExpertObserver | None = None,
 ) -> Tensor:
     """Run a stock or compact layer of experts by the reference forward."""
-    gate_up, down = _split_experts(module)
-    return run_experts(hidden_states, top_k_index, top_k_weights, gate_up, down, gate_of(module), observe)
+    index, weights, limits = _routes(module, hidden_states, top_k_index, top_k_weights)
+    return run_experts(hidden_states, index, weights, _parts(module), observe, limits)
 
 
 @contextlib.contextmanager

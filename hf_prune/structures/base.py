@@ -1,7 +1,7 @@
 """A target: one part of a model that is scored and pruned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -99,6 +99,8 @@ class UnitTarget(Target):
 
     kind = "unit"
     default_group_size: ClassVar[int] = 1
+    #: Whether these are the atoms of routed experts.
+    routed: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -120,6 +122,14 @@ class UnitTarget(Target):
     @abstractmethod
     def compact(self, model: nn.Module, keep: Tensor) -> None:
         """Take the units that are not kept out of the model."""
+
+    def narrow(self, model: nn.Module, keep: Tensor) -> None:
+        """The same, for a mask that keeps one width, in the stock modules."""
+        self.compact(model, keep)
+
+    @abstractmethod
+    def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
+        """Each coupled tensor, and the dimension and size that it would have with `width` units in every expert."""
 
     def alive(self) -> Tensor:
         read = self.outgoing().abs().amax(1) > 0

@@ -60,9 +60,8 @@ class DenseUnits(UnitTarget):
         yield slot, dim, keep.repeat_interleave(slot.tensor.shape[dim] // len(keep))
 
     def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
-        """Each coupled tensor, and the dimension and size that it would have with `width` units left."""
-        for slot, dim, keep in self._cuts(torch.arange(self.size) < width):
-            yield slot, dim, int(keep.sum())
+        for slot, dim, along in self._cuts(torch.ones(self.size, dtype=torch.bool)):
+            yield slot, dim, len(along) // self.size * width
 
     def slots(self) -> list[Slot]:
         return [slot for slot, _ in self.masks(torch.ones(self.size, dtype=torch.bool))]

@@ -8,68 +8,161 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.experts import CompactExperts, gate_of, looped, unsupported_layout
+from .. import internals
+from ..runtime import stock
+from ..runtime.experts import CompactExperts, looped, unsupported_layout
+from . import layers
 from .base import Observation, Observer, Slot, UnitTarget
-from .zeros import carry_zeros
+from .zeros import carry_zeros, release_zeros
 
 
 class ExpertAtoms(UnitTarget):
-    """An atom is a row of an expert's `gate`, the same row of its `up`, and that column of its `down`."""
+    """An atom is a row of an expert's `gate`, the same row of its `up`, their biases, and that column of its `down`."""
 
     default_group_size = 64
+    routed = True
 
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name, [name], refusal=unsupported_layout(module))
         self.module: Any = module
 
     @property
+    def is_compact(self) -> bool:
+        return isinstance(self.module, CompactExperts)
+
+    @property
+    def flags(self) -> stock.Flags:
+        """The layout of the stock experts, also after they have been replaced."""
+        return self.module.origin if self.is_compact else stock.flags_of(self.module)
+
+    @property
     def widths(self) -> list[int]:
-        if isinstance(self.module, CompactExperts):
+        if self.is_compact:
             return list(self.module.widths)
-        experts, _, width = self.module.down_proj.shape
+        experts, _, width = self.flags.matrices(self.module.down_proj).shape
         return [width] * experts
 
+    def slots(self) -> list[Slot]:
+        up = "gate_up_proj" if self.is_compact else self.flags.up_name
+        return [Slot(self.module, name) for name in (up, *[f"{up}_bias"] * self.flags.has_bias, "down_proj")]
+
+    def _dim(self, slot: Slot) -> int:
+        """The dimension of a tensor that runs over the atoms."""
+        if self.is_compact:
+            return 0
+        return 1 + (slot.tensor.ndim == 3 and (slot.attribute == "down_proj") != self.flags.is_transposed)
+
+    def _rows(self, slot: Slot) -> Tensor:
+        """A tensor with its atoms first, expert after expert."""
+        tensor = slot.tensor.detach()
+        if self._dim(slot) < 2:
+            return tensor.flatten(0, self._dim(slot))
+        # One matrix at a time, because torch has a fast transposing copy only for two dimensions.
+        return torch.cat([matrix.T.contiguous() for matrix in tensor])
+
+    def _places(self, slot: Slot) -> Tensor:
+        """Where each atom lies in `_rows(slot)`: [atoms, 2] for gate and up, else [atoms, 1]."""
+        atoms = torch.arange(self.size, device="cpu")[:, None]
+        if slot.attribute == "down_proj" or not self.flags.has_gate:
+            return atoms
+        if not (self.is_compact or self.flags.is_concatenated):
+            return torch.cat([2 * atoms, 2 * atoms + 1], dim=1)
+        widths = torch.tensor(self.widths, device="cpu")
+        ends = torch.stack([widths.cumsum(0) - widths, widths.cumsum(0)], dim=1)
+        return atoms + ends.repeat_interleave(widths, dim=0)
+
+    def _take(self, slot: Slot, places: Tensor) -> Tensor:
+        return self._rows(slot).index_select(0, places.flatten().to(slot.tensor.device))
+
     def incoming(self) -> Tensor:
-        experts = self.module.gate_up_proj.detach().flatten(0, -2).split([2 * width for width in self.widths])
-        return torch.cat([torch.cat(gate_up.chunk(2), dim=1) for gate_up in experts])
+        slot = self.slots()[0]
+        return self._take(slot, self._places(slot)).view(self.size, -1)
 
     def outgoing(self) -> Tensor:
-        down = self.module.down_proj.detach()
-        # One matrix at a time, because torch has a fast transposing copy only for two dimensions.
-        return down if down.ndim == 2 else torch.cat([matrix.T.contiguous() for matrix in down])
-
-    def slots(self) -> list[Slot]:
-        return [Slot(self.module, "gate_up_proj"), Slot(self.module, "down_proj")]
-
-    def _gate_up_rows(self, keep: Tensor) -> Tensor:
-        return torch.cat([part.repeat(2) for part in keep.split(self.widths)])
+        return self._rows(self.slots()[-1])
 
     def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
-        gate_up, down = self.slots()
-        down_mask = keep[:, None] if isinstance(self.module, CompactExperts) else keep.view(len(self.widths), 1, -1)
-        return [(gate_up, self._gate_up_rows(keep).view(*gate_up.tensor.shape[:-1], 1)), (down, down_mask)]
-
-    def compact(self, model: nn.Module, keep: Tensor) -> None:
-        keep = keep.to(self.module.down_proj.device)
-        rows, atoms = self._gate_up_rows(keep).nonzero()[:, 0], keep.nonzero()[:, 0]
-        gate_up = self.module.gate_up_proj.detach().flatten(0, -2).index_select(0, rows)
-        widths = [int(part.sum()) for part in keep.split(self.widths)]
-        self._replace(
-            model, CompactExperts(gate_up, self.outgoing().index_select(0, atoms), widths, gate_of(self.module))
-        )
-
-    def _replace(self, model: nn.Module, compact: CompactExperts) -> None:
+        masks = []
         for slot in self.slots():
-            getattr(compact, slot.attribute).requires_grad_(slot.tensor.requires_grad)
-        carry_zeros(self.module, compact)
-        model.set_submodule(self.name, compact.train(self.module.training))
-        self.module = compact
+            places = self._places(slot)
+            rows = keep[places.flatten().argsort() // places.shape[1]] if places.shape[1] > 1 else keep
+            shape = [len(self.widths), *[1] * (slot.tensor.ndim - 1)]
+            shape[self._dim(slot)] = -1
+            masks.append((slot, rows.view(shape)))
+        return masks
+
+    def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
+        for slot in self.slots():
+            yield slot, self._dim(slot), slot.tensor.shape[self._dim(slot)] * width // self.widths[0]
+
+    def _kept(self, keep: Tensor) -> Sequence[Tensor]:
+        return keep.cpu().nonzero()[:, 0].split([int(part.sum()) for part in keep.split(self.widths)])
+
+    def compact(self, model: nn.Module, keep: Tensor, scores: Tensor | None = None) -> None:
+        """With `scores`, each expert's atoms are stored best first."""
+        kept = self._kept(keep)
+        if scores is not None:
+            kept = [atoms[scores.cpu()[atoms].argsort(descending=True, stable=True)] for atoms in kept]
+        tensors = []
+        for slot in self.slots():
+            places = self._places(slot)
+            tensors.append(self._take(slot, torch.cat([places[atoms].T.flatten() for atoms in kept])))
+        self._replace(model, tensors, [len(atoms) for atoms in kept])
 
     def reserve(self, model: nn.Module, widths: Sequence[int]) -> None:
         """Put compact experts of these widths in the model, for a checkpoint to fill."""
-        old, atoms = self.module.gate_up_proj, sum(widths)
-        gate_up, down = old.new_empty(2 * atoms, old.shape[-1]), old.new_empty(atoms, old.shape[-1])
-        self._replace(model, CompactExperts(gate_up, down, widths, gate_of(self.module)))
+        rows = [(self._rows(slot), self._places(slot).shape[1] * sum(widths)) for slot in self.slots()]
+        self._replace(model, [old.new_empty(count, *old.shape[1:]) for old, count in rows], widths)
+
+    def _replace(self, model: nn.Module, tensors: Sequence[Tensor], widths: Sequence[int]) -> None:
+        old, flags, slots = self.module, self.flags, self.slots()
+        if self.is_compact:
+            gate, post_norm = old.gate, old.post_norm
+        else:
+            gate = stock.concatenated_gate(old)
+            post_norm = internals.post_norm_function(old) if flags.has_post_expert_norm else None
+        bias = tensors[1] if flags.has_bias else None
+        self.module = CompactExperts(tensors[0], tensors[-1], widths, gate, bias, post_norm=post_norm)
+        self.module.origin = flags
+        self._take_over(model, slots)
+
+    def _take_over(self, model: nn.Module, old_slots: Sequence[Slot]) -> None:
+        """Put the new module in the old one's place, with all of it that has no atoms."""
+        old = old_slots[0].module
+        for before, after in zip(old_slots, self.slots(), strict=True):
+            after.tensor.requires_grad_(before.tensor.requires_grad)
+        if self.flags.has_bias:
+            self.module.down_proj_bias = old.down_proj_bias
+            release_zeros(old, old_slots[1].attribute)
+        for name, child in old.named_children():
+            if child.state_dict():
+                self.module.add_module(name, child)
+        carry_zeros(old, self.module, {old_slots[0].attribute: self.slots()[0].attribute})
+        model.set_submodule(self.name, self.module.train(old.training))
+
+    def narrow(self, model: nn.Module, keep: Tensor) -> None:
+        kept = keep.cpu().nonzero()[:, 0]
+        tensors = {}
+        for slot in self.slots():
+            rows = self._take(slot, self._places(slot)[kept].flatten().sort().values)
+            tensors[slot.attribute] = self._stacked(slot, rows)
+        layers.replace_tensors(self.module, tensors)
+
+    def _stacked(self, slot: Slot, rows: Tensor) -> Tensor:
+        """The inverse of `_rows`, for stock experts."""
+        return rows.unflatten(0, (len(self.widths), -1)).movedim(1, self._dim(slot)).contiguous()
+
+    def widen(self, model: nn.Module, blank: nn.Module) -> None:
+        """Move the atoms into `blank`, wider stock experts with no storage, and fill the rest with zeros."""
+        slots, widths, wide = self.slots(), self.widths, ExpertAtoms(self.name, blank)
+        used = torch.cat([torch.arange(full) < width for full, width in zip(wide.widths, widths, strict=True)])
+        for old, new in zip(slots, wide.slots(), strict=True):
+            values, places = self._take(old, self._places(old)), wide._places(new)
+            rows = values.new_zeros(places.numel(), *values.shape[1:])
+            rows[places[used].flatten()] = values
+            setattr(blank, new.attribute, nn.Parameter(wide._stacked(new, rows)))
+        self.module = blank
+        self._take_over(model, slots)
 
     @contextlib.contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:

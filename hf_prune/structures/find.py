@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ..config import PruningConfig
 from ..errors import PruningError, suggest
 from ..runtime.experts import CompactExperts, is_experts, unsupported_layout
+from ..runtime.stock import flags_of
 from . import layers
 from .base import Target
 from .chains import find_chains
@@ -96,10 +97,10 @@ def _weight_candidates(model: nn.Module, modules: Mapping[str, Any]) -> Iterator
             spare = module.weight in spared or _is_spared(model, name, modules, has_experts)
             yield WeightTarget(name, module, default=not spare)
         elif is_experts(module):
-            refusal = unsupported_layout(module)
+            refusal, up_name = unsupported_layout(module), flags_of(module).up_name
             if isinstance(module, CompactExperts):
                 refusal = "single weights cannot be pruned in compact experts. Prune the weights first, then the atoms"
-            for attribute in ("gate_up_proj", "down_proj"):
+            for attribute in (up_name, "down_proj"):
                 yield ExpertWeightTarget(name, module, attribute, refusal=refusal)
 
 

@@ -63,11 +63,17 @@ def input_rows(layer: nn.Module, x: Tensor) -> Tensor:
     return patches.reshape(-1, layer.groups, layer.weight[0].numel()).transpose(0, 1)
 
 
-def resize(module: Any, tensors: Mapping[str, Tensor]) -> None:
-    """Give a layer or a batch norm tensors of other sizes."""
+def replace_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Give a module other parameters or buffers, which train and keep their zeros as the old ones did."""
     for attribute, tensor in tensors.items():
         old = getattr(module, attribute)
         setattr(module, attribute, nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor)
+    carry_zeros(module, module)
+
+
+def resize(module: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Give a layer or a batch norm tensors of other sizes."""
+    replace_tensors(module, tensors)
     if isinstance(module, BATCH_NORMS):
         module.num_features = len(next(iter(tensors.values())))
     elif isinstance(module, CONVOLUTIONS):
@@ -76,7 +82,6 @@ def resize(module: Any, tensors: Mapping[str, Tensor]) -> None:
         module.nx, module.nf = module.weight.shape
     else:
         module.out_features, module.in_features = module.weight.shape
-    carry_zeros(module, module)
 
 
 def unusable(module: nn.Module, attribute: str) -> str | None:

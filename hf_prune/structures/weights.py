@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..runtime.experts import looped
+from ..runtime.stock import flags_of
 from . import layers
 from .base import Observation, Observer, Slot, Target
 
@@ -69,15 +70,15 @@ class ExpertWeightTarget(WeightTarget):
     """One of the two 3-D tensors of a layer of stock experts."""
 
     def to_matrices(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return flags_of(self.slot.module).matrices(tensor)
 
     def from_matrices(self, matrices: Tensor) -> Tensor:
-        return matrices
+        return self.to_matrices(matrices)
 
     @contextlib.contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
         def observe(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
-            if site != self.slot.attribute:
+            if site != ("down_proj" if self.slot.attribute == "down_proj" else "gate_up_proj"):
                 return node
             x = inputs.detach()
             return observer(Observation(slice(expert, expert + 1), lambda: x[None], node, lambda g: g[None]))

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -72,12 +72,12 @@ def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) ->
     keepers[attribute] = ZeroKeeper(getattr(module, attribute), mask)
 
 
-def carry_zeros(old: nn.Module, new: nn.Module) -> None:
+def carry_zeros(old: nn.Module, new: nn.Module, renamed: Mapping[str, str] | None = None) -> None:
     """After a module's tensors were cut down, keep the zeros that are left in its weights."""
     for attribute, keeper in vars(old).pop(_KEEPERS, {}).items():
         keeper.handle.remove()
         if keeper.parameter.ndim > 1:
-            keep_zeros(new, attribute)
+            keep_zeros(new, (renamed or {}).get(attribute, attribute))
 
 
 def release_zeros(module: nn.Module, attribute: str) -> None:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -17,27 +17,52 @@ def gate(x):
     return functional.silu(first) * second
 
 
+def post_norm(outputs, expert_ids):
+    return functional.rms_norm(outputs, outputs.shape[-1:], eps=1.0) * (1 + expert_ids[:, None] / 8)
+
+
+def one_expert(module, expert, row):
+    first, last = module.starts[expert : expert + 2]
+    rows = slice(*((1 + module.has_gate) * atom for atom in (first, last)))
+    projected = module.gate_up_proj[rows].double() @ row
+    if module.down_proj_bias is None:
+        output = module.gate(projected) @ module.down_proj[first:last].double()
+    else:
+        atoms = module.gate(projected + module.gate_up_proj_bias[rows])
+        output = atoms @ module.down_proj[first:last].double() + module.down_proj_bias[expert]
+    return post_norm(output[None], torch.tensor([expert]))[0] if module.post_norm else output
+
+
 def token_by_token(module, x, index, weights):
-    gate_up = module.gate_up_proj.double().split([2 * width for width in module.widths])
-    down = module.down_proj.double().split(list(module.widths))
     rows = [
-        sum((w * gate(gate_up[e] @ row) @ down[e] for e, w in zip(es, ws, strict=True) if e < len(down)), 0 * row)
+        sum((w * one_expert(module, e, row) for e, w in zip(es, ws, strict=True) if e < module.num_experts), 0 * row)
         for row, es, ws in zip(x.double(), index.tolist(), weights.tolist(), strict=True)
     ]
     return torch.stack(rows)
 
 
+@settings(max_examples=80)
 @given(
     widths=st.lists(st.integers(1, 40), min_size=2, max_size=5),
     hidden=st.integers(1, 50),
     tokens=st.sampled_from([1, 2, 5, 100]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
     grad=st.booleans(),
+    gated=st.booleans(),
+    biased=st.booleans(),
+    normed=st.booleans(),
 )
-def test_every_path_equals_the_definition(widths, hidden, tokens, dtype, grad):
+def test_every_path_equals_the_definition(widths, hidden, tokens, dtype, grad, gated, biased, normed):
     torch.manual_seed(0)
-    atoms = sum(widths)
-    module = CompactExperts(torch.randn(2 * atoms, hidden) / hidden**0.5, torch.randn(atoms, hidden) / 6, widths, gate)
+    atoms, rows = sum(widths), (1 + gated) * sum(widths)
+    module = CompactExperts(
+        torch.randn(rows, hidden) / hidden**0.5,
+        torch.randn(atoms, hidden) / 6,
+        widths,
+        gate if gated else torch.cos,
+        *((torch.randn(rows) / 2, torch.randn(len(widths), hidden)) if biased else ()),
+        post_norm=post_norm if normed else None,
+    )
     module, x = module.to(dtype), torch.randn(tokens, hidden).to(dtype)
     weights, index = torch.rand(tokens, len(widths) + 1).to(dtype).topk(2)  # the last index means "no expert"
     with torch.set_grad_enabled(grad):

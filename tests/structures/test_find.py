@@ -64,20 +64,11 @@ def test_unusable_experts_are_refused_before_calibration(convert, message):
 
 
 @pytest.mark.parametrize("structure", ["unit", "weight"])
-@pytest.mark.parametrize(("family", "message"), [("gpt_oss", "has_bias=True"), ("llama4_text", "layout of its own")])
-def test_other_expert_layouts_are_refused_by_name(family, message, structure):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 16,
-        "num_hidden_layers": 2,
-        "num_local_experts": 4,
-        "vocab_size": 99,
-    }
-    config = transformers.AutoConfig.for_model(family, intermediate_size_mlp=16, pad_token_id=0, **sizes)
-    with pytest.raises(PruningError, match=message):
-        apply_pruning(
-            transformers.AutoModelForCausalLM.from_config(config), MagnitudeConfig(sparsity=0.5, structure=structure)
-        )
+def test_experts_in_a_layout_of_their_own_are_refused_by_name(structure):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "kv_channels": 8, "vocab_size": 99}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("jetmoe", **sizes))
+    with pytest.raises(PruningError, match="layout of its own"):
+        apply_pruning(model, MagnitudeConfig(sparsity=0.5, structure=structure))
 
 
 def test_a_norm_across_the_hidden_units_is_refused_by_name():
