@@ -1,7 +1,7 @@
 """Prune Hugging Face models. Importing this also lets `from_pretrained` load pruned checkpoints."""
 
 from . import plugin  # noqa: F401
-from .api import apply_pruning, calibrate, finalize_pruning
+from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
 from .calibration.sources import TextSource
 from .calibration.statistics import Statistics
 from .config import PruningConfig, register_method
@@ -14,6 +14,7 @@ from .methods import (
     IMPConfig,
     MagnitudeConfig,
     RandomConfig,
+    ReapConfig,
     SparseGPTConfig,
     WandaConfig,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "PruningError",
     "PruningReport",
     "RandomConfig",
+    "ReapConfig",
     "SparseGPTConfig",
     "Statistics",
     "TextSource",
@@ -49,4 +51,5 @@ __all__ = [
     "gate_penalty",
     "pruning_report",
     "register_method",
+    "restore_shapes",
 ]

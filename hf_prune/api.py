@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from . import pending
+from . import pending, restoring
 from .calibration.statistics import Statistics
 from .checkpoint.record import read_record
 from .config import PruningConfig, method_of
@@ -55,6 +55,20 @@ def finalize_pruning(model: Model) -> Model:
     if unfinished := pending.pending_of(base):
         unfinished.finish()
     restore_masks(base)
+    return model
+
+
+def restore_shapes(model: Model) -> Model:
+    """Give a pruned model its original widths again, in place, so that it saves as a stock checkpoint.
+
+    Each layer's kept units come first, and zeros fill the rest, so the outputs stay. Removed whole experts stay away.
+    """
+    record = read_record(without_adapters(model))
+    if record is None:
+        raise PruningError("This model has not been pruned, so it has its original shapes.")
+    if has_adapters(model) or record.get("pending"):
+        raise PruningError("Call finalize_pruning, and merge any peft adapters, before restore_shapes.")
+    restoring.restore(model)
     return model
 
 

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 NEWEST_FORMAT = 2
 CONFIG_NAME = "pruning_config.json"
 GRADIENT_STATISTICS = frozenset({"gradient", "fisher"})
-STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance"}
+STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_norm"}
 
 
 def check_format_version(saved: Mapping[str, Any], what: str) -> None:
@@ -70,11 +70,13 @@ class PruningConfig:
 
     Args:
         sparsity: Fraction of the targets to remove, in [0, 1). N:M implies it.
-        structure: "weight", an N:M pattern such as "2:4" (N kept), or "unit".
+        structure: "weight", an N:M pattern such as "2:4" (N kept), "unit" or "expert".
         group_size: Units go in groups of this many. Default: 64 in experts, else 1.
         min_units: Each expert or layer keeps at least this many units. Default: one group.
         scope: "global" ranking, or the same share of each "layer".
         layout: "compact", "portable" or "masked".
+        keep_experts: With the portable layout, narrow the experts and remove none whole.
+        routing: "native", or "child" to let a token's next experts fill in for pruned groups of atoms.
         refit: Refit the layer after removed MLP units or filters by least squares. Needs calibration data.
         target_modules: Names that modules end with, or one regular expression for the whole name.
         exclude_modules: The same, for modules to spare.
@@ -84,9 +86,9 @@ class PruningConfig:
         calibration_batch_size: Samples in each forward pass. Default: about 1,024 tokens, or 8 images or clips.
     """
 
-    #: The structures that the method can score: any of "weight", "N:M" and "unit".
+    #: The structures that the method can score: any of "weight", "N:M", "unit" and "expert".
     structures: ClassVar[tuple[str, ...]] = ("weight", "N:M", "unit")
-    #: The statistics that its scoring function reads: any of "activation", "gradient", "fisher" and "covariance".
+    #: The statistics that its scoring function reads: any of `STATISTICS`.
     statistics: ClassVar[tuple[str, ...]] = ()
 
     sparsity: float | None = None
@@ -95,6 +97,8 @@ class PruningConfig:
     min_units: int | None = None
     scope: str | None = None
     layout: str | None = None
+    keep_experts: bool = False
+    routing: str = "native"
     refit: bool = False
     target_modules: str | Sequence[str] | None = None
     exclude_modules: str | Sequence[str] | None = None
@@ -108,13 +112,14 @@ class PruningConfig:
         if self.sparsity is not None or self.needs_sparsity():
             self.sparsity = check_fraction("sparsity", self.sparsity)
         if self.layout is None:
-            self.layout = "compact" if self.structure == "unit" else "masked"
+            self.layout = "compact" if self.is_structured else "masked"
         check_choice("layout", self.layout, ("compact", "portable", "masked"))
         if self.scope is None:
-            self.scope = "layer" if self.one_width or self.pattern else self.default_scope()
+            self.scope = (
+                "layer" if self.one_width or self.pattern or self.structure == "expert" else self.default_scope()
+            )
         check_choice("scope", self.scope, ("global", "layer"))
-        if self.one_width and self.scope == "global":
-            raise PruningError('layout="portable" keeps one width, so it cannot rank globally. Leave scope unset.')
+        self._check_layout()
         for name in ("group_size", "min_units", "calibration_batch_size"):
             if getattr(self, name) is not None:
                 setattr(self, name, check_integer(name, getattr(self, name), 1))
@@ -139,6 +144,20 @@ class PruningConfig:
                 raise PruningError(f"{self.structure} removes {implied:.4g} of the weights, not {self.sparsity}.")
             self.sparsity = implied
 
+    def _check_layout(self) -> None:
+        if self.is_structured and self.layout == "portable" and self.scope == "global":
+            raise PruningError('layout="portable" keeps one width, so it cannot rank globally. Leave scope unset.')
+        if self.structure == "expert" and self.layout == "masked":
+            raise PruningError(
+                'Routers would go on sending tokens to experts of zeros, so whole experts cannot be "masked". '
+                'layout="portable" loads in stock transformers too.'
+            )
+        if self.keep_experts is True and self.structure == "expert":
+            raise PruningError('keep_experts contradicts structure="expert".')
+        check_choice("routing", self.routing, ("native", "child"))
+        if self.routing == "child" and (self.structure, self.layout) != ("unit", "compact"):
+            raise PruningError('routing="child" needs structure="unit" and layout="compact".')
+
     def needs_sparsity(self) -> bool:
         """Whether `sparsity` must be given."""
         return True
@@ -152,6 +171,11 @@ class PruningConfig:
         """N and M, if the structure is N:M."""
         match = re.fullmatch(r"([0-9]+):([0-9]+)", str(self.structure))
         return (int(match[1]), int(match[2])) if match else None
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether units or experts go, rather than single weights."""
+        return self.structure in ("unit", "expert")
 
     @property
     def one_width(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .applying import apply_plan, check_layout, note_pruning
+from .applying import apply_child_routing, apply_plan, check_layout, check_stock, note_pruning
 from .calibration import coverage
 from .calibration.batches import Batch, describe_batches, load_batches
 from .calibration.blockwise import collect_by_block
@@ -19,7 +19,8 @@ from .calibration.objective import add_decoder_inputs
 from .calibration.statistics import Statistics, as_statistics, fingerprint
 from .checkpoint.record import original_sizes
 from .config import GRADIENT_STATISTICS, PruningConfig, method_of
-from .planning import Budget, Plan, run_method
+from .mixing import MixedBudget
+from .planning import Budget, Plan, Scorer, run_method
 from .runtime.running import measuring
 from .structures.base import Target
 from .structures.dense import DenseUnits
@@ -27,6 +28,7 @@ from .structures.experts import ExpertAtoms
 from .structures.find import find_targets
 from .structures.refit import refitted_weights
 from .structures.weights import WeightTarget
+from .structures.whole import WholeExperts
 
 
 class OneShot:
@@ -35,7 +37,7 @@ class OneShot:
     def __init__(self, model: nn.Module, config: PruningConfig, calibration: Any, tokenizer: Any) -> None:
         self.model, self.config, self.method = model, config, method_of(config)
         self.targets = find_targets(model, config)
-        self.budget = Budget(self.targets, config, original_sizes(model, self.targets))
+        self.budget = self._budget()
         check_layout(model, self.targets, self.budget)
         self.for_scores: Wanted = dict.fromkeys(self.targets, config.statistics) if config.statistics else {}
         self.refitted = {t.consumer.name: t for t in self.targets if config.refit and isinstance(t, DenseUnits)}
@@ -44,6 +46,13 @@ class OneShot:
         self.saved = as_statistics(calibration) if self.for_scores or self.for_refit else None
         if self.saved:
             self.saved.check(model, {**self.for_scores, **self.for_refit})
+
+    def _budget(self) -> Budget:
+        config, sizes = self.config, original_sizes(self.model, self.targets)
+        if config.one_width and not config.keep_experts and all(isinstance(t, ExpertAtoms) for t in self.targets):
+            check_stock(self.model, config)
+            return MixedBudget(self.model, self.targets, config, sizes)
+        return Budget(self.targets, config, sizes)
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
@@ -62,29 +71,37 @@ class OneShot:
         wanted = {**self.for_scores, **self.for_refit}
         if self.config.structure == "unit" and GRADIENT_STATISTICS & set(self.config.statistics):
             wanted |= dict.fromkeys(self.targets, ("activation", *GRADIENT_STATISTICS))
+            wholes = [WholeExperts(self.model, target) for target in self.targets if isinstance(target, ExpertAtoms)]
+            wanted |= dict.fromkeys(wholes, ("fisher", "routed_norm"))
         sums = self._collect(wanted)
         self._tokens(sums)
         return Statistics(sums, fingerprint(self.model), self._data())
 
     def prune(self) -> None:
-        if not any(pool.count for pool in self.budget.pools):
+        if self.budget.is_empty:
             note_pruning(self.model, self.targets, self.config)
             return
-        fits = []
+        fits, scores = [], {}
         with _undone_on_error() as old_values:
             if self.method.solves:
                 plan, shares = self._solve(old_values), {}
             else:
                 sums = self._collect(self.for_scores)
                 tokens = self._tokens(sums)
-                plan = self._select(sums, tokens)
+                scorer = self._scorer(sums, tokens)
+                plan = self.budget.select(scorer)
+                if self.config.routing == "child":
+                    scores = {target.name: self.budget.scores(scorer, target) for target in self.targets}
                 shares = self._active_shares(plan, tokens)
                 fits = self._refit(plan)
         with _uninterrupted():
             for consumer, weights in fits:
                 consumer.assign(weights)
-            note_pruning(self.model, self.targets, self.config, shares, self._data())
-            apply_plan(self.model, self.targets, plan, self.config.layout)
+            note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes)
+            if scores:
+                apply_child_routing(self.model, self.targets, plan, scores, self.budget.group_size(self.targets[0]))
+            else:
+                apply_plan(self.model, self.targets, plan, self.config.layout)
 
     def _data(self) -> dict[str, Any]:
         if self.saved or not (self.for_scores or self.for_refit):
@@ -107,7 +124,7 @@ class OneShot:
         coverage.warn_of_poor_coverage(tokens)
         return tokens
 
-    def _select(self, sums: Sums, tokens: Mapping[str, Sequence[int]]) -> Plan:
+    def _scorer(self, sums: Sums, tokens: Mapping[str, Sequence[int]]) -> Scorer:
         def raw(target: Target) -> Tensor:
             return run_method(self.method.score, target, sums.get(target.name, {}), self.config)
 
@@ -121,7 +138,7 @@ class OneShot:
                 return coverage.fill_unseen(target, raw(target), tokens[target.name], typical)
 
         # Selection asks three times. One layer's scores are worth keeping; the whole model's would be too large.
-        return self.budget.select(functools.lru_cache(maxsize=1)(scorer))
+        return functools.lru_cache(maxsize=1)(scorer)
 
     def _solve(self, old_values: list[tuple[Tensor, Tensor]]) -> Plan:
         by_name = {target.name: target for target in self.targets}
@@ -147,8 +164,8 @@ class OneShot:
     def _active_shares(self, plan: Plan, tokens: Mapping[str, Sequence[int]]) -> dict[str, float]:
         """For each compact layer of experts, the share of its work per token that is left, under the seen routing."""
         shares = {}
-        for target in self.targets:
-            if isinstance(target, ExpertAtoms) and self.config.layout == "compact" and any(tokens.get(target.name, ())):
+        for target in self.targets if (self.config.layout, self.config.routing) == ("compact", "native") else ():
+            if getattr(target, "routed", False) and any(tokens.get(target.name, ())):
                 usage = torch.tensor(tokens[target.name]).repeat_interleave(torch.tensor(target.widths))
                 shares[target.name] = float(usage[plan[target.name]].sum() / usage.sum())
         return shares

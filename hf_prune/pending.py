@@ -27,6 +27,7 @@ from .planning import Budget, Plan, run_method
 from .structures.base import Target
 from .structures.find import find_targets
 from .structures.gates import Gate, gates_of
+from .structures.listed import members_of
 from .structures.zeros import release_zeros
 
 _PENDING = "_hf_prune_pending"
@@ -35,6 +36,8 @@ _PENDING = "_hf_prune_pending"
 def begin(model: nn.Module, config: TrainingConfig) -> None:
     """Check the config against the model, attach gates if it has them, and mark the model as unfinished."""
     targets = find_targets(model, config)
+    if isinstance(config, GateConfig):  # a gate belongs to one tensor
+        targets = members_of(targets)
     # IMP stops at the floors, however many rounds are asked for, and a penalty has no budget to check.
     clamp = isinstance(config, IMPConfig) or config.sparsity is None
     check_layout(model, targets, Budget(targets, config, original_sizes(model, targets), clamp))
@@ -104,6 +107,8 @@ class Pending:
         record, gates = new_record(self.model), list(gates_of(self.model))
         if isinstance(self.config, GateConfig | GradualConfig):
             plan = self.plan(self.sparsity() if self.config.sparsity is None else self.config.sparsity)
+        elif self.config.one_width and any(getattr(target, "routed", False) for target in self.targets):
+            plan = self.plan(self.sparsity())  # atoms that died on their own must not leave the widths uneven
         else:
             plan = {target.name: target.alive() for target in self.targets}
         if not isinstance(self.config, IMPConfig) and (reached := self.sparsity()) < (self.config.sparsity or 0) - 0.05:

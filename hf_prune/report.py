@@ -8,21 +8,22 @@ from torch import nn
 
 from .checkpoint.bitmask import packed_bytes
 from .checkpoint.layout import read_layout
-from .checkpoint.record import new_record, recorded_targets, stored_name, stored_tensors
-from .runtime.experts import CompactExperts, is_experts
+from .checkpoint.record import new_record, original_experts, recorded_targets, stored_name, stored_tensors
+from .runtime.stock import GATE_SUFFIX
 from .structures.base import Target, UnitTarget
-from .structures.layers import walk
+from .structures.find import routed_layers
+from .structures.layers import LAYERS, walk
 from .structures.lora import without_adapters
+from .structures.routers import Routing
 from .tables import format_bytes, format_table
 
-_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
 _PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
 
 
 @dataclass
 class LayerRow:
     name: str
-    #: "unit" or "weight": what `size` and `kept` count.
+    #: "unit", "expert" or "weight": what `size` and `kept` count.
     kind: str
     size: int
     kept: int
@@ -39,7 +40,7 @@ class PruningReport:
     structure: str | None
     layout: str | None
     requested_sparsity: float | None
-    #: The share of the targets' weights or units that is gone.
+    #: The share of the targets' weights, units or experts that is gone.
     sparsity: float
     #: The share of all the model's parameters that is gone or zeroed.
     model_sparsity: float
@@ -146,31 +147,41 @@ def _row(target: Target, original_size: int) -> LayerRow:
     if isinstance(target, UnitTarget):
         widths = [int(part.sum()) for part in alive.split(target.widths)]
         return LayerRow(target.name, target.kind, original_size, kept, 1 - kept / original_size, widths)
-    return LayerRow(target.name, target.kind, target.size, kept, 1 - kept / target.size, None)
+    size = original_size if target.kind == "expert" else target.size
+    return LayerRow(target.name, target.kind, size, kept, 1 - kept / size, None)
 
 
 def _idle_parameters(model: Any, saved: dict[str, Any]) -> tuple[int, int]:
     """The parameters of the experts that a token is not routed to, before and after pruning."""
     before = after = 0.0
-    for name, module in walk(model):
-        if is_experts(module):
-            config = getattr(model, "config", None)
-            config = config.get_text_config() if config is not None else None
-            top_k = next((value for key in _TOP_K_KEYS if type(value := getattr(config, key, None)) is int), None)
-            share = top_k / module.num_experts if top_k else 1.0
-            size = original = module.down_proj.numel() + getattr(module, "gate_up_proj", module.down_proj).numel()
-            row = saved.get(stored_name(model, name), {})
-            if isinstance(module, CompactExperts):
-                original = size // sum(module.widths) * row.get("size", sum(module.widths))
-            before += original * (1 - share)
-            after += size - share * original * row.get("active_share", size / original)
+    for layer in routed_layers(model):
+        size = sum(
+            tensor.numel()
+            for _, module in walk(layer.module)
+            for name, tensor in module.named_parameters(recurse=False)
+            if (tensor.ndim > 1 or isinstance(module, LAYERS) or name.endswith("_bias")) and GATE_SUFFIX not in name
+        )
+        count = getattr(layer.module, "num_experts", None) or len(layer.widths)
+        top_k = Routing(model, layer.name).top_k or count
+        if layer.refusal:
+            before, after = (idle + size * (1 - top_k / count) for idle in (before, after))
+            continue
+        per_atom = sum(slot.tensor.numel() for slot in layer.slots()) / layer.size
+        per_expert = (size - per_atom * layer.size) / count
+        experts, atoms = original_experts(model, layer)
+        share = saved.get(stored_name(model, layer.name), {}).get("active_share")
+        used = top_k * (layer.size / count if share is None else share * atoms / experts)
+        if child_routing := getattr(layer.module, "child_routing", None):
+            used = min(top_k * child_routing.full_width, layer.size)
+        before += (per_atom * atoms / experts + per_expert) * (experts - top_k)
+        after += size - per_atom * used - per_expert * top_k
     return round(before), round(after)
 
 
 def _notes(config: dict[str, Any], packed: bool) -> list[str]:
     if not config:
         return ["This model has not been pruned."]
-    weights = config["structure"] != "unit"
+    weights = config["structure"] not in ("unit", "expert")
     if config["layout"] == "masked" or (weights and config["layout"] == "portable"):
         return [f'The {config["layout"]} layout stores its zeros and saves nothing. layout="compact" saves bytes.']
     if weights and packed:

@@ -108,3 +108,14 @@ def select_units(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], coun
     gone = ranking[: nearest_prefix(all_sizes[ranking].tolist(), count)]
     removed = torch.zeros(len(scores), dtype=torch.int64).index_add_(0, torch.cat(owners)[gone], all_sizes[gone])
     return [order.argsort() >= number for order, number in zip(orders, removed.tolist(), strict=True)]
+
+
+def select_experts(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], count: int) -> list[Tensor]:
+    """The same for the whole experts of some layers, where a group takes one expert from each routing group."""
+    orders, costs = [], []
+    for layer, sizes in zip(scores, groups, strict=True):
+        runs = layer.double().view(sizes[0] if sizes else 1, -1)
+        values, order = runs.sort(dim=1, stable=True)
+        orders.append((order + torch.arange(len(runs))[:, None] * runs.shape[1]).T.flatten())
+        costs.append(values.mean(0).repeat_interleave(len(runs)))
+    return [keep[order.argsort()] for keep, order in zip(select_units(costs, groups, count), orders, strict=True)]

@@ -27,7 +27,9 @@ _GRAM_BLOCK = 256
 
 def statistic_shapes(target: Target, names: Collection[str]) -> dict[str, tuple[int, ...]]:
     """The shape of "tokens", which is always counted, and of each named statistic."""
-    if target.kind == "unit":
+    if "routed_norm" in names and target.kind != "expert":
+        raise PruningError('The "routed_norm" statistic exists only for whole experts.')
+    if target.kind != "weight":
         if "covariance" in names:
             raise PruningError('The "covariance" statistic exists for weights, not for units.')
         return dict.fromkeys(("tokens", *names), target.shape)
@@ -44,25 +46,30 @@ def statistic_shapes(target: Target, names: Collection[str]) -> dict[str, tuple[
 class _Accumulator:
     def __init__(self, target: Target, names: Collection[str]) -> None:
         device = target.slots()[0].tensor.device
-        self.units = target.kind == "unit"
+        self.units = target.kind != "weight"
         self.sums = {
             name: torch.zeros(shape, dtype=torch.int64 if name == "tokens" else torch.float32, device=device)
             for name, shape in statistic_shapes(target, names).items()
         }
 
     def __call__(self, seen: Observation) -> Tensor:
-        self._add_inputs(seen.where, seen.read_inputs().float())
+        self._add_inputs(seen, seen.read_inputs().float())
         if not GRADIENT_STATISTICS & self.sums.keys():
             return seen.node
-        # No weight needs a gradient, so the graph starts here if it has not yet. A copy is safe from in-place steps.
-        node = (seen.node if seen.node.requires_grad else seen.node.detach().requires_grad_()).clone()
+        # No weight needs a gradient, so the graph starts here if it has not yet.
+        node = seen.node if seen.node.requires_grad else seen.node.detach().requires_grad_()
+        if seen.router_weights is None:  # a copy is safe from in-place steps. None follows an expert's large output
+            node = node.clone()
         node.register_hook(functools.partial(self._add_gradient, seen.where, seen.read_inputs, seen.arrange))
         return node
 
-    def _add_inputs(self, where: slice, x: Tensor) -> None:
+    def _add_inputs(self, seen: Observation, x: Tensor) -> None:
+        where = seen.where
         self.sums["tokens"][where] += x.shape[0 if self.units else 1]
         if "activation" in self.sums:
             self.sums["activation"][where] += x.square().sum((0, 2) if self.units else 1)
+        if "routed_norm" in self.sums:
+            self.sums["routed_norm"][where] += (torch.linalg.vector_norm(x, dim=2) * seen.router_weights).sum(0)
         if "covariance" in self.sums:
             _add_gram(self.sums["covariance"][where], x)
 

@@ -50,6 +50,8 @@ def fill_unseen(target: Any, scores: Tensor, tokens: Sequence[int], typical: Ten
     if all(tokens):
         return scores
     profile = torch.maximum(typical, seen_profile(target, scores, tokens)) if any(tokens) else typical
+    if target.kind == "expert":
+        return torch.where(torch.tensor(tokens, device=scores.device) > 0, scores, float(profile.mean()))
     sizes = target.outgoing().float().norm(dim=1) if isinstance(target, UnitTarget) else target.weight.abs().flatten()
     experts = list(scores.float().flatten().split(_expert_sizes(target)))
     for index, size in enumerate(sizes.split(_expert_sizes(target))):

@@ -1,9 +1,10 @@
 """Shapes that the stock config cannot describe: the `quantization_config` entry of a compact checkpoint."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -15,8 +16,11 @@ from ..runtime.experts import CompactExperts, is_experts
 from ..runtime.stock import Flags
 from ..structures import layers
 from ..structures.base import Slot
+from ..structures.counts import ExpertCounts
 from ..structures.experts import ExpertAtoms
 from ..structures.gates import Gate, gates_of
+from ..structures.routers import check_child_routing, route_to_children
+from ..structures.whole import WholeExperts
 from . import bitmask
 from .record import recorded_targets, stored_name
 
@@ -30,6 +34,8 @@ class CompactLayout(QuantizationConfigMixin):
         experts: For each compact layer of experts, the width of each expert.
         shapes: For each tensor of a layer that lost units, its shape.
         bitmasks: The tensors that are stored as a bitmask and values.
+        expert_counts: For each layer that kept another number of experts than the config gives, that number.
+        child_routing: For each layer with child routing, the atoms in a child.
         gates: During training, the factor that each gated target's gates are multiplied by.
     """
 
@@ -41,6 +47,8 @@ class CompactLayout(QuantizationConfigMixin):
         self.shapes: dict[str, list[int]] = saved.get("shapes", {})
         self.bitmasks: list[str] = saved.get("bitmasks", [])
         self.gates: dict[str, float] = saved.get("gates", {})
+        self.expert_counts: dict[str, int] = saved.get("expert_counts", {})
+        self.child_routing: dict[str, int] = saved.get("child_routing", {})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CompactLayout) and vars(self) == vars(other)
@@ -51,22 +59,34 @@ def read_layout(model: Any) -> CompactLayout | None:
     return layout if isinstance(layout, CompactLayout) else None
 
 
-def extend_layout(model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[Slot] = ()) -> None:
-    """Note the model's compact experts, its gates and these tensors, so that its checkpoints can be loaded."""
+def extend_layout(
+    model: Any, resized: Iterable[Slot] = (), bitmasks: Iterable[Slot] = (), counted: Iterable[Any] = ()
+) -> None:
+    """Note the model's compact experts, its gates, these tensors and these layers' counts, for its checkpoints."""
     if not isinstance(model, PreTrainedModel):
         return
     layout = copy.deepcopy(read_layout(model)) or CompactLayout(format_version=FORMAT_VERSION)
     names = {module: stored_name(model, name) for name, module in layers.walk(model)}
-    layout.experts = {name: list(m.widths) for m, name in names.items() if isinstance(m, CompactExperts)}
     layout.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in resized})
     layout.bitmasks = sorted({*layout.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
     layout.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
-    if any(is_experts(module) and ExpertAtoms("", module).flags != Flags() for module in names):
+    layout.expert_counts.update({names[module]: len(module.down_proj) for module in counted})
+    compact = {name: module for module, name in names.items() if isinstance(module, CompactExperts)}
+    layout.experts = {name: list(module.widths) for name, module in compact.items()}
+    layout.child_routing = {name: m.child_routing.group_size for name, m in compact.items() if m.child_routing}
+    default_layout = all(ExpertAtoms(name, m).flags == Flags() for m, name in names.items() if is_experts(m))
+    if layout.expert_counts or layout.child_routing or not default_layout:
         layout.format_version = NEWEST_FORMAT
-    if layout.experts or layout.shapes or layout.bitmasks or layout.gates:
+    if layout.experts or layout.shapes or layout.bitmasks or layout.gates or layout.expert_counts:
         model.config.quantization_config = layout
         prepare_for_saving(model)
-    elif read_layout(model) is not None:
+    else:
+        clear_layout(model)
+
+
+def clear_layout(model: Any) -> None:
+    """Let the model save as a stock checkpoint."""
+    if read_layout(model) is not None:
         del model.config.quantization_config, model.config.experts_implementation
         internals.set_weight_conversions(model, None)
 
@@ -89,12 +109,20 @@ def bitmask_conversions(model: Any) -> list[Any]:
 def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
     """Give a freshly built model the checkpoint's shapes. Layers of a head that the model lacks are passed over."""
     modules = {stored_name(model, name): (name, module) for name, module in model.named_modules()}
+    if layout.expert_counts:
+        _apply_counts(model, {key: _experts_at(modules, key) for key in layout.expert_counts}, layout.expert_counts)
+    if orphans := layout.child_routing.keys() - layout.experts.keys():
+        raise PruningError(f"The checkpoint has child routing at {min(orphans)}, and no compact experts there.")
     for key, widths in layout.experts.items():
-        if key not in modules or not is_experts(modules[key][1]):
-            raise PruningError(f"The checkpoint has compact experts at {key}, and the model has no experts there.")
-        experts = ExpertAtoms(*modules[key])
+        experts = _experts_at(modules, key)
+        full_width = experts.widths[0]
         _check_sizes(key, widths, experts.widths)
+        if key in layout.child_routing:
+            check_child_routing(model, experts)
+            _check_sizes(f"the children of {key}", [layout.child_routing[key]], [full_width])
         experts.reserve(model, widths)
+        if key in layout.child_routing:
+            route_to_children(model, experts, layout.child_routing[key], full_width)
     for key, shape in layout.shapes.items():
         module_key, _, attribute = key.rpartition(".")
         if module_key in modules:
@@ -108,6 +136,21 @@ def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
         for target, _ in recorded_targets(model):
             if (key := stored_name(model, target.name)) in layout.gates:
                 Gate(target, layout.gates[key])
+
+
+def _experts_at(modules: Mapping[str, tuple[str, nn.Module]], key: str) -> ExpertAtoms:
+    if key not in modules or not is_experts(modules[key][1]):
+        raise PruningError(f"The checkpoint has compact experts at {key}, and the model has no experts there.")
+    return ExpertAtoms(*modules[key])
+
+
+def _apply_counts(model: nn.Module, experts: Mapping[str, ExpertAtoms], counts: Mapping[str, int]) -> None:
+    targets = {key: WholeExperts(model, atoms) for key, atoms in experts.items()}
+    cutter = ExpertCounts(model, list(targets.values()))
+    for key, target in targets.items():
+        _check_sizes(key, [counts[key]], [target.size])
+        cutter.cut(target.atoms.name, torch.arange(target.size, device="cpu") < counts[key])
+        cutter.detach_configs(target.atoms.name)
 
 
 def _check_sizes(name: str, sizes: Any, limits: list[int]) -> None:

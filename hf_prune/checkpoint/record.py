@@ -85,15 +85,30 @@ def own_config(model: Any) -> None:
             module.config = copies[id(module.config)]
 
 
-def original_sizes(model: nn.Module, targets: Iterable[Target]) -> dict[str, int]:
+def original_experts(model: nn.Module, layer: Any) -> tuple[int, int]:
+    """The numbers of experts and of atoms that a layer of routed experts had before any pruning."""
+    record, key = read_record(model) or {}, stored_name(model, layer.name)
+    if key in record.get("experts", {}):
+        return tuple(record["experts"][key])
+    return len(layer.widths), record.get("targets", {}).get(key, {}).get("size", layer.size)
+
+
+def original_sizes(model: nn.Module, targets: Iterable[Any]) -> dict[str, int]:
     """The sizes that those of the targets that were pruned before count their sparsity from."""
-    rows = (read_record(model) or {}).get("targets", {})
-    return {
-        # Single weights count from the size that their tensor has after any removal of units.
-        target.name: rows[key]["size"] if target.kind == "unit" else target.size
-        for target in targets
-        if (key := stored_name(model, target.name)) in rows
-    }
+    rows, sizes = (read_record(model) or {}).get("targets", {}), {}
+    for target in targets:
+        row = rows.get(stored_name(model, target.name))
+        if target.kind == "expert":
+            size = original_experts(model, target.atoms)[0]
+        elif target.kind == "weight":  # these count from the size that their tensor has after any removal of units
+            size = target.size
+        elif target.routed:
+            size = original_experts(model, target)[1]
+        else:
+            size = row["size"] if row else target.size
+        if row or size != target.size:
+            sizes[target.name] = size
+    return sizes
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from .heapr import HeaprConfig
 from .imp import IMPConfig
 from .magnitude import MagnitudeConfig
 from .random import RandomConfig
+from .reap import ReapConfig
 from .sparsegpt import SparseGPTConfig
 from .wanda import WandaConfig
 
@@ -18,6 +19,7 @@ __all__ = [
     "IMPConfig",
     "MagnitudeConfig",
     "RandomConfig",
+    "ReapConfig",
     "SparseGPTConfig",
     "WandaConfig",
 ]

@@ -16,6 +16,8 @@ class TrainingConfig(PruningConfig):
         super().__post_init__()
         if self.refit:
             raise PruningError(f"{type(self).__name__} trains the weights, so it has no use for refit.")
+        if self.routing != "native":
+            raise PruningError(f'{type(self).__name__} has no routing="child". Prune in one shot, then train.')
 
     def default_scope(self) -> str:
         return "layer" if self.structure == "unit" else "global"

@@ -12,8 +12,12 @@ from ..structures.weights import WeightTarget
 
 @dataclass(kw_only=True)
 class FisherConfig(PruningConfig):
-    """Scores a unit by the sum of (a * dL/da)^2 over tokens, and a weight by that of (w * dL/dw)^2."""
+    """Scores a unit by the sum of (a * dL/da)^2 over tokens, and a weight by that of (w * dL/dw)^2.
 
+    For a whole expert, a is its output and the product is a dot product.
+    """
+
+    structures = ("weight", "N:M", "unit", "expert")
     statistics = ("fisher",)
 
     structure: str = "unit"

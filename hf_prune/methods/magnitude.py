@@ -13,7 +13,9 @@ from ..structures.weights import WeightTarget
 
 @dataclass(kw_only=True)
 class MagnitudeConfig(PruningConfig):
-    """Scores a weight by its absolute value, and a unit or filter by the absolute sum of its incoming weights."""
+    """Scores a weight by its absolute value, and a unit or expert by the absolute sum of its incoming weights."""
+
+    structures = ("weight", "N:M", "unit", "expert")
 
     def default_scope(self) -> str:
         return "layer" if self.structure == "unit" else "global"

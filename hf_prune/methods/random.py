@@ -14,6 +14,8 @@ from ..structures.base import Target
 class RandomConfig(PruningConfig):
     """Removes as much as another method would, under the same rules, chosen by `seed`."""
 
+    structures = ("weight", "N:M", "unit", "expert")
+
 
 @register_method("random", RandomConfig)
 def score(target: Target, statistics: Mapping[str, Tensor], config: RandomConfig) -> Tensor:

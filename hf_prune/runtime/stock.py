@@ -98,15 +98,16 @@ def stock_problem(module: Any) -> str | None:
         sizes = {tensor.shape[-1] for tensor in child.state_dict().values() if tensor.ndim}
         if child.state_dict() and not (flags.has_post_expert_norm and sizes <= {hidden}):
             return f"{name} ({type(child).__name__}) has weights that may span the atoms"
-    if not _acts_on_each_atom(concatenated_gate(module), 1 + flags.has_gate, width):
+    device = "cpu" if module.down_proj.is_meta else module.down_proj.device
+    probe = torch.arange(4.0 * (1 + flags.has_gate) * width, device=device).sin().view(4, -1, width)
+    if width > 1 and not _acts_on_each_atom(concatenated_gate(module), probe):
         return "its activation, or a norm in it, spans the atoms"
     return None
 
 
-def _acts_on_each_atom(gate: Activation, blocks: int, width: int) -> bool:
+def _acts_on_each_atom(gate: Activation, x: Tensor) -> bool:
     """Whether the odd atoms have the same activations with the others as without them."""
-    x = torch.arange(4.0 * blocks * width, device="cpu").sin().view(4, blocks, width)
     try:
-        return width == 1 or torch.allclose(gate(x.flatten(1))[:, 1::2], gate(x[..., 1::2].flatten(1)), atol=1e-3)
+        return torch.allclose(gate(x.flatten(1))[:, 1::2], gate(x[..., 1::2].flatten(1)), atol=1e-3)
     except RuntimeError:  # it holds something of the full width
         return False

@@ -17,7 +17,8 @@ class Observation:
     """What a target saw in one call.
 
     For units, inputs and arranged gradients are [tokens, units, positions]. For weights, inputs are
-    [matrices, tokens, in] and arranged gradients are [matrices, tokens, out].
+    [matrices, tokens, in] and arranged gradients are [matrices, tokens, out]. A whole expert is one unit, and its
+    outputs are its positions.
     """
 
     #: Which of the target's units, or matrices, it covers.
@@ -26,6 +27,8 @@ class Observation:
     #: The tensor whose gradient counts.
     node: Tensor
     arrange: Callable[[Tensor], Tensor]
+    #: For a whole expert, the router's weights: [tokens, 1].
+    router_weights: Tensor | None = None
 
 
 #: Takes an observation, and returns the tensor to go on with in place of its node.

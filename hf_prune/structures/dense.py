@@ -78,6 +78,18 @@ class DenseUnits(UnitTarget):
         for slot, dim, along in list(self._cuts(keep)):
             kept = slot.tensor.detach().index_select(dim, along.nonzero()[:, 0].to(slot.tensor.device))
             layers.resize(slot.module, {slot.attribute: kept})
+        self._note_width(model, old_width)
+
+    def widen(self, model: nn.Module, width: int) -> None:
+        """Add units of zeros after the present ones."""
+        old_width, consumer = self.size, self.consumer.slot
+        for slot, dim, size in list(self.cut_shapes(width)):
+            blocks = slot.tensor.detach().movedim(dim, -1).unflatten(-1, (1 if slot == consumer else self.stacked, -1))
+            padded = nn.functional.pad(blocks, (0, size // blocks.shape[-2] - blocks.shape[-1]))
+            layers.resize(slot.module, {slot.attribute: padded.flatten(-2).movedim(-1, dim).contiguous()})
+        self._note_width(model, old_width)
+
+    def _note_width(self, model: nn.Module, old_width: int) -> None:
         owner = model.get_submodule(self.name)
         if getattr(owner, "intermediate_size", None) == old_width:
             vars(owner)["intermediate_size"] = self.size

@@ -81,26 +81,26 @@ class ExpertAtoms(UnitTarget):
     def outgoing(self) -> Tensor:
         return self._rows(self.slots()[-1])
 
+    def _spread(self, slot: Slot, values: Tensor) -> tuple[Slot, Tensor]:
+        if slot.attribute != "down_proj" and self.flags.has_gate:
+            values = values[self._places(slot).flatten().argsort() // 2]
+        shape = [len(self.widths), *[1] * (slot.tensor.ndim - 1)]
+        shape[self._dim(slot)] = -1
+        return slot, values.view(shape)
+
     def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
-        masks = []
-        for slot in self.slots():
-            places = self._places(slot)
-            rows = keep[places.flatten().argsort() // places.shape[1]] if places.shape[1] > 1 else keep
-            shape = [len(self.widths), *[1] * (slot.tensor.ndim - 1)]
-            shape[self._dim(slot)] = -1
-            masks.append((slot, rows.view(shape)))
-        return masks
+        return [self._spread(slot, keep) for slot in self.slots()]
+
+    def gated(self, values: Tensor) -> tuple[Slot, Tensor]:
+        return self._spread(self.slots()[-1], values)
 
     def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
         for slot in self.slots():
             yield slot, self._dim(slot), slot.tensor.shape[self._dim(slot)] * width // self.widths[0]
 
-    def _kept(self, keep: Tensor) -> Sequence[Tensor]:
-        return keep.cpu().nonzero()[:, 0].split([int(part.sum()) for part in keep.split(self.widths)])
-
     def compact(self, model: nn.Module, keep: Tensor, scores: Tensor | None = None) -> None:
         """With `scores`, each expert's atoms are stored best first."""
-        kept = self._kept(keep)
+        kept: Sequence[Tensor] = keep.cpu().nonzero()[:, 0].split([int(part.sum()) for part in keep.split(self.widths)])
         if scores is not None:
             kept = [atoms[scores.cpu()[atoms].argsort(descending=True, stable=True)] for atoms in kept]
         tensors = []
@@ -111,8 +111,11 @@ class ExpertAtoms(UnitTarget):
 
     def reserve(self, model: nn.Module, widths: Sequence[int]) -> None:
         """Put compact experts of these widths in the model, for a checkpoint to fill."""
-        rows = [(self._rows(slot), self._places(slot).shape[1] * sum(widths)) for slot in self.slots()]
-        self._replace(model, [old.new_empty(count, *old.shape[1:]) for old, count in rows], widths)
+        slots = self.slots()
+        hidden = slots[-1].tensor.numel() // self.size
+        rows = (1 + self.flags.has_gate) * sum(widths)
+        shapes = [(rows, hidden), *[(rows,)] * self.flags.has_bias, (sum(widths), hidden)]
+        self._replace(model, [slot.tensor.new_empty(shape) for slot, shape in zip(slots, shapes, strict=True)], widths)
 
     def _replace(self, model: nn.Module, tensors: Sequence[Tensor], widths: Sequence[int]) -> None:
         old, flags, slots = self.module, self.flags, self.slots()

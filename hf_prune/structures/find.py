@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,9 +15,12 @@ from ..runtime.stock import flags_of
 from . import layers
 from .base import Target
 from .chains import find_chains
+from .dense import DenseUnits
 from .experts import ExpertAtoms
+from .listed import ListedExperts
 from .mlps import find_mlps
 from .weights import ExpertWeightTarget, WeightTarget
+from .whole import WholeExperts
 
 _SHARED_EXPERTS = re.compile(r"shared_(expert|mlp)")
 
@@ -25,8 +28,11 @@ _SHARED_EXPERTS = re.compile(r"shared_(expert|mlp)")
 def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
     """Return what the config asks to prune, or refuse it."""
     if getattr(model, "is_quantized", False):
-        raise PruningError("The model is quantized. Prune the plain model, then quantize it.")
-    found = candidates(model, "unit" if config.structure == "unit" else "weight")
+        raise PruningError(
+            "The model is quantized. Prune the plain model, then quantize it. FP8 and MXFP4 checkpoints load as plain "
+            "ones with dequantize=True in their quantization config."
+        )
+    found = candidates(model, config.structure if config.is_structured else "weight")
     targets = [target for target in found if target.default]
     if config.target_modules is not None:
         chosen: set[Target] = set()
@@ -34,10 +40,11 @@ def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
             named = [target for target, directly in hits if directly]
             within = [target for target, _ in hits]
             chosen.update(named or [target for target in within if target.default] or within)
-        targets = [target for target in found if target in chosen]
+        covered = {member for target in chosen for member in getattr(target, "members", ())}
+        targets = [target for target in found if target in chosen - covered]
     for hits in _matches(found, config.exclude_modules, "exclude_modules", model):
         excluded = {target for target, _ in hits}
-        targets = [target for target in targets if target not in excluded]
+        targets = [part for target in targets if target not in excluded for part in _without(target, excluded)]
     if not targets:
         reason = next((f" {t.name}, for one, cannot be pruned: {t.refusal}." for t in found if t.refusal), "")
         raise PruningError(f"Nothing in this model is left to prune with structure={config.structure!r}.{reason}")
@@ -46,6 +53,12 @@ def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
         if problem := _problem(target, config, shared):
             raise PruningError(f"Cannot prune {target.name}: {problem}. exclude_modules can spare it.")
     return targets
+
+
+def _without(target: Target, excluded: set[Target]) -> list[Any]:
+    """The target or, if only some of a list of experts are excluded, the others."""
+    members = getattr(target, "members", [])
+    return [member for member in members if member not in excluded] if excluded.intersection(members) else [target]
 
 
 def passed_over(model: nn.Module, config: PruningConfig) -> list[str]:
@@ -58,22 +71,62 @@ def passed_over(model: nn.Module, config: PruningConfig) -> list[str]:
 
 
 def candidates(model: nn.Module, kind: str) -> list[Target]:
-    """Every target of one kind, "unit" or "weight", those that are spared by default included."""
+    """Every target of one kind, "unit", "expert" or "weight", those that are spared by default included."""
     modules = dict(layers.walk(model))
-    found = list(_unit_candidates(model, modules) if kind == "unit" else _weight_candidates(model, modules))
-    return found + list(_unknown_experts(modules))
+    if kind == "weight":
+        return [*_weight_candidates(model, modules), *_unknown_experts(modules, lambda _, m: _holds_own_experts(m))]
+    mlps = _library_mlps(modules)
+    routed = _routed_layers(modules, mlps)
 
+    def is_unknown(name: str, module: nn.Module) -> bool:
+        is_block = "experts" in dict(module.named_children()) or type(module).__name__.lower().endswith("moe")
+        known = any(layer.name.startswith(f"{name}.".lstrip(".")) for layer in routed)
+        traced = not _is_library_code(name, modules)
+        return _holds_own_experts(module) or (is_block and not known and not traced)
 
-def _unit_candidates(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[Target]:
-    experts = [ExpertAtoms(name, module) for name, module in modules.items() if is_experts(module)]
-    # transformers is consistent in its names. Other code is traced, for there `fc1` and `fc2` prove nothing.
-    library = {name: module for name, module in modules.items() if _is_library_code(name, modules)}
-    mlps = list(find_mlps(library))
+    unknown = list(_unknown_experts(modules, is_unknown))
+    if kind == "expert":
+        return [*(_whole_experts(model, layer) for layer in routed), *unknown]
+    mlps = [mlp for mlp in mlps if not any(mlp.name in target.modules for target in unknown)]
     for mlp in mlps:
-        mlp.default = not experts and not _is_spared(model, mlp.name, modules, False)
-    yield from (*experts, *mlps)
-    if not experts and not mlps:
-        yield from find_chains("", model)
+        mlp.default = not routed and not _is_spared(model, mlp.name, modules, False)
+    return [*([*routed, *mlps] or find_chains("", model)), *unknown]
+
+
+def routed_layers(model: nn.Module) -> list[ExpertAtoms | ListedExperts]:
+    """Every layer of routed experts in a known layout."""
+    modules = dict(layers.walk(model))
+    return _routed_layers(modules, _library_mlps(modules))
+
+
+def _library_mlps(modules: Mapping[str, nn.Module]) -> list[DenseUnits]:
+    """transformers is consistent in its names. Other code is traced, for there `fc1` and `fc2` prove nothing."""
+    return list(find_mlps({name: module for name, module in modules.items() if _is_library_code(name, modules)}))
+
+
+def _routed_layers(modules: Mapping[str, nn.Module], mlps: Sequence[DenseUnits]) -> list[ExpertAtoms | ListedExperts]:
+    by_name = {mlp.name: mlp for mlp in mlps}
+    found: list[ExpertAtoms | ListedExperts] = []
+    for name, module in modules.items():
+        if is_experts(module):
+            found.append(ExpertAtoms(name, module))
+        elif isinstance(module, nn.ModuleList | nn.ModuleDict) and re.search(r"(?<!shared_)experts$", name):
+            members = [f"{name}.{key}" for key, child in module.named_children() if list(child.parameters())]
+            if members and all(member in by_name for member in members):
+                found.append(ListedExperts(name, module, [by_name[member] for member in members]))
+    return found
+
+
+def _whole_experts(model: nn.Module, layer: ExpertAtoms | ListedExperts) -> Target:
+    if isinstance(layer, ExpertAtoms):
+        return WholeExperts(model, layer)
+    return _refused(layer.name, layer.module, 'experts in a list can lose units only, with structure="unit"')
+
+
+def _refused(name: str, module: nn.Module, reason: str) -> Target:
+    target = WeightTarget(name, module, default=not _SHARED_EXPERTS.search(name), refusal=reason)
+    target.name = name
+    return target
 
 
 def _is_library_code(name: str, modules: Mapping[str, nn.Module]) -> bool:
@@ -104,12 +157,18 @@ def _weight_candidates(model: nn.Module, modules: Mapping[str, Any]) -> Iterator
                 yield ExpertWeightTarget(name, module, attribute, refusal=refusal)
 
 
-def _unknown_experts(modules: Mapping[str, nn.Module]) -> Iterator[Target]:
+def _holds_own_experts(module: nn.Module) -> bool:
+    known = is_experts(module) or any(isinstance(child, layers.LAYERS) for child in module.modules())
+    return "expert" in type(module).__name__.lower() and not known and bool(list(module.parameters(recurse=False)))
+
+
+def _unknown_experts(
+    modules: Mapping[str, nn.Module], is_unknown: Callable[[str, nn.Module], bool]
+) -> Iterator[Target]:
     """Experts in a layout of their own must be refused, for skipping them would leave most of the model alone."""
     for name, module in modules.items():
-        known = is_experts(module) or any(isinstance(child, layers.LAYERS) for child in module.modules())
-        if "expert" in type(module).__name__.lower() and not known and list(module.parameters(recurse=False)):
-            yield WeightTarget(name, module, refusal=f"{type(module).__name__} holds experts in a layout of its own")
+        if is_unknown(name, module) and not any(is_experts(modules[outer]) for outer in _lineage(name)):
+            yield _refused(name, module, f"{type(module).__name__} holds experts in a layout of its own")
 
 
 def _is_spared(model: nn.Module, name: str, modules: Mapping[str, nn.Module], has_experts: bool) -> bool:
@@ -157,6 +216,8 @@ def _shared_parameters(model: nn.Module) -> set[int]:
 def _problem(target: Target, config: PruningConfig, shared: set[int]) -> str | None:
     if target.refusal:
         return target.refusal
+    if getattr(getattr(target, "module", None), "child_routing", None):
+        return "it has child routing, which depends on the order of its atoms. Start from the original model"
     for slot in target.slots():
         if problem := layers.unusable(slot.module, slot.attribute):
             return problem

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from .dense import DenseUnits
-
 #: The way to a value from the top config: names of sub-configs, a key and, in a list, an index.
 Path = tuple[str | int, ...]
 Shapes = dict[str, list[int]]
@@ -17,7 +15,7 @@ Shapes = dict[str, list[int]]
 _DERIVED_WIDTHS = ("n_inner", "intermediate_size")
 
 
-def describe(model: nn.Module, widths: Mapping[DenseUnits, int]) -> dict[Path, int] | None:
+def describe(model: nn.Module, widths: Mapping[Any, int]) -> dict[Path, int] | None:
     """Return the config changes that give the targets these widths and change nothing else, if there are any.
 
     Which key sizes which layer is found by trying it on a model with no storage.
@@ -32,16 +30,37 @@ def describe(model: nn.Module, widths: Mapping[DenseUnits, int]) -> dict[Path, i
             wanted[f"{names[slot.module]}.{slot.attribute}"][dim] = size
     changes: dict[Path, int] = {}
     current = before
-    for old, new in dict.fromkeys((target.size, width) for target, width in widths.items() if width != target.size):
-        for path in _paths(model.config, old):
-            if current != wanted and path not in changes:
-                shapes = _shapes_with(model, {**changes, path: new})
+    for old, new in dict.fromkeys((target.widths[0], width) for target, width in widths.items()):
+        for path in paths(model.config, old):
+            if old != new and current != wanted and path not in changes:
+                trial = blank(model, {**changes, path: new})
+                shapes = None if trial is None else _shapes(trial)
                 if shapes is not None and shapes != current and _on_the_way(before, shapes, wanted):
                     changes[path], current = new, shapes
     return changes if current == wanted else None
 
 
-def change_config(config: Any, changes: Mapping[Path, int]) -> None:
+def reconfigure(model: Any, changes: Mapping[Path, int]) -> None:
+    """Change the model's config, and the sizes that its modules copied from it."""
+    before, after = blank(model, {}), blank(model, changes)
+    modules = dict(model.named_modules())
+    for (name, attribute), (old, new) in changed_counters(before, after).items():
+        if name in modules and vars(modules[name]).get(attribute) == old:
+            setattr(modules[name], attribute, new)
+    _change_config(model.config, changes)
+
+
+def changed_counters(before: Any, after: Any) -> dict[tuple[str, str], tuple[int, int]]:
+    """Both values of each whole-number attribute that differs between the modules of two models."""
+    return {
+        (name, attribute): (value, vars(other)[attribute])
+        for (name, module), other in zip(before.named_modules(), after.modules(), strict=True)
+        for attribute, value in vars(module).items()
+        if type(value) is int and vars(other).get(attribute, value) != value
+    }
+
+
+def _change_config(config: Any, changes: Mapping[Path, int]) -> None:
     for path, value in changes.items():
         owner = config
         for step in path[:-1]:
@@ -52,10 +71,11 @@ def change_config(config: Any, changes: Mapping[Path, int]) -> None:
             setattr(owner, path[-1], value)
 
 
-def _paths(config: Any, width: int) -> Iterator[Path]:
+def paths(config: Any, width: int) -> Iterator[Path]:
+    """Every value of the config that may be what gives a tensor this size."""
     for key, value in vars(config).items():
         if key in config.sub_configs and value is not None:
-            yield from ((key, *path) for path in _paths(value, width))
+            yield from ((key, *path) for path in paths(value, width))
         elif isinstance(value, list):
             yield from ((key, index) for index, item in enumerate(value) if item == width)
         elif value == width or (value is None and key in _DERIVED_WIDTHS):
@@ -66,12 +86,17 @@ def _shapes(model: nn.Module) -> Shapes:
     return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-def _shapes_with(model: Any, changes: Mapping[Path, int]) -> Shapes | None:
+def without_storage(model: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return type(model)(config)
+
+
+def blank(model: Any, changes: Mapping[Path, int]) -> Any:
+    """The model that a changed copy of the config builds, with no storage. None if it builds none."""
     try:
         config = copy.deepcopy(model.config)
-        change_config(config, changes)
-        with torch.device("meta"):
-            return _shapes(type(model)(config))
+        _change_config(config, changes)
+        return without_storage(model, config)
     except Exception:  # the key was another one that happens to hold this value, and the model objects
         return None
 

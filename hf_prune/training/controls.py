@@ -49,8 +49,10 @@ def _reinitialise(model: Any) -> None:
         internals.reinitialise(model)
         for module in model.modules():
             if isinstance(module, CompactExperts):
-                for parameter in module.parameters():
-                    parameter.normal_(0, model.config.get_text_config().initializer_range)
+                for name, parameter in module.named_parameters(recurse=False):
+                    parameter.normal_(
+                        0, 0 if name.endswith("_bias") else model.config.get_text_config().initializer_range
+                    )
     else:
         for module in model.modules():
             if hasattr(module, "reset_parameters"):

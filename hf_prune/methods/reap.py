@@ -1,0 +1,24 @@
+"""REAP (Lasby et al., arXiv 2510.13999): router-weighted expert activation pruning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..config import PruningConfig, register_method
+from ..structures.base import Target
+
+
+@dataclass(kw_only=True)
+class ReapConfig(PruningConfig):
+    """Scores an expert by the mean, over the tokens routed to it, of the router's weight times its output's norm."""
+
+    structures = ("expert",)
+    statistics = ("routed_norm",)
+
+    structure: str = "expert"
+
+
+@register_method("reap", ReapConfig)
+def score(target: Target, statistics: Mapping[str, Tensor], config: ReapConfig) -> Tensor:
+    return statistics["routed_norm"] / statistics["tokens"].clamp(min=1)
