@@ -46,12 +46,8 @@ def check_stock(model: nn.Module, config: PruningConfig) -> None:
 
 def _check_counts(model: Any, targets: Sequence[WholeExperts], budget: Budget) -> None:
     counts = ExpertCounts(model, targets)
-    sizes = (
-        {target.atoms.name: size for target, size in budget.even_sizes().items()}
-        if budget.config.scope == "layer"
-        else None
-    )
-    if sizes is None or counts.describe(sizes) is None:
+    sizes = budget.even_sizes() if budget.config.scope == "layer" else {}
+    if not sizes or counts.describe({target.atoms.name: size for target, size in sizes.items()}) is None:
         if budget.config.layout == "portable":
             raise budget.undescribable(model)
         if getattr(model.config.get_text_config(), "output_router_logits", False):

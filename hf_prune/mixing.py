@@ -58,7 +58,8 @@ class MixedBudget(Budget):
             return abs(shape.atoms / size - share)
 
         shapes = [_Shape(dropped, {target: nearest(target, dropped) for target in targets}) for dropped in drops]
-        if (fewest := min(shape.atoms for shape in shapes)) > round(share * size):
+        fewest = _Shape(drops[-1], {target: options[-1] for target, options in widths.items()}).atoms
+        if fewest > round(share * size):
             raise PruningError(
                 f'sparsity={config.sparsity} is out of reach: with layout="portable" the highest possible sparsity is '
                 f"{math.floor((1 - fewest / size) * 1e4) / 1e4:g}."

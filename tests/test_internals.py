@@ -11,7 +11,8 @@ from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 
 from hf_prune import RandomConfig, apply_pruning, internals
-from tests import tiny
+from hf_prune.structures.find import routed_layers
+from tests import families, tiny
 
 
 def test_the_gate_function_is_the_familys_and_holds_no_weights():
@@ -22,6 +23,15 @@ def test_the_gate_function_is_the_familys_and_holds_no_weights():
     assert weight() is None
     x = torch.randn(3, 10)
     assert torch.equal(gate(x), torch.nn.functional.silu(x[:, :5]) * x[:, 5:])
+
+
+@pytest.mark.parametrize("family", families.installed("ergo", "muse_spark"))
+def test_the_post_norm_is_the_familys_and_follows_its_weights(family):
+    experts = routed_layers(families.build(family))[0].module
+    norm, x, ids = internals.post_norm_function(experts), torch.randn(3, 32), torch.tensor([0, 5, 5])
+    before = norm(x, ids)
+    experts.post_expert_norm.weight.data.normal_()
+    assert norm(x, ids).shape == x.shape and not torch.allclose(norm(x, ids), before)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "vit"])

@@ -13,7 +13,6 @@ from . import stock
 from .dispatch import choose_kernel
 from .expert_loop import ExpertObserver, ExpertParts, PostNorm, run_experts
 from .routes import ChildRouting, routes_of_scaled_rows
-from .stock import GATE_SUFFIX as GATE_SUFFIX
 
 
 class CompactExperts(nn.Module):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.experts import GATE_SUFFIX
+from ..runtime.stock import GATE_SUFFIX
 from .base import Target
 from .weights import WeightTarget
 

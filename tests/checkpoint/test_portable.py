@@ -89,6 +89,11 @@ def test_a_width_key_that_sizes_the_shared_expert_too():
     assert assert_reloads(model, needs_plugin=False).config.moe_intermediate_size == 16
 
 
+def test_routers_that_cannot_lose_experts_leave_the_nearest_width():
+    model = apply_pruning(families.build("granitemoe", num_experts_per_tok=8), RandomConfig(sparsity=0.4, **PORTABLE))
+    assert shapes(model) == {(8, 16)} and "No whole expert went" in str(pruning_report(model))
+
+
 def test_a_spared_layer_cannot_be_portable():
     with pytest.raises(PruningError, match="cannot describe"):
         config = FisherConfig(sparsity=0.5, **PORTABLE, exclude_modules=["layers.0"])
