@@ -1,10 +1,12 @@
 """Choosing a kernel for one call of a compact layer of experts."""
 
+import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .matmul import is_emulated
 
@@ -14,6 +16,9 @@ Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 _DECODE_TOKENS = 4
 #: and up to this many where the product would have to widen the weights first.
 _DECODE_TOKENS_EMULATED = 32
+#: The GPU kernels run only if this environment variable is 1: see `docs/gpu.md`.
+GPU_SWITCH = "HF_PRUNE_GPU_KERNELS"
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def choose_kernel(experts: Any, hidden: Tensor, top_k_index: Tensor) -> Kernel | None:
@@ -23,6 +28,11 @@ def choose_kernel(experts: Any, hidden: Tensor, top_k_index: Tensor) -> Kernel |
 
         if cpu_kernels.usable():
             return cpu_kernels.decode
+    elif _is_gpu_inference(experts, hidden, top_k_index):
+        from . import gpu_experts  # and so does Triton
+
+        if gpu_experts.usable(hidden.device):
+            return gpu_experts.forward
     return None
 
 
@@ -34,4 +44,29 @@ def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
         and experts.down_proj.dtype in (torch.bfloat16, torch.float32)
         and hidden.shape[1:] == experts.down_proj.shape[1:]
         and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+    )
+
+
+def _is_gpu_inference(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
+    return (
+        hidden.is_cuda
+        and _HAS_TRITON
+        and os.environ.get(GPU_SWITCH) == "1"
+        and not (torch.is_grad_enabled() or torch.jit.is_tracing())
+        and top_k_index.numel() > 0
+        and top_k_index.shape[:-1] == hidden.shape[:-1]
+        and hidden.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and not (torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != hidden.dtype)
+        and experts.post_norm is None
+        and _is_plain(experts.gate_up_proj, hidden)
+        and _is_plain(experts.down_proj, hidden)
+    )
+
+
+def _is_plain(matrix: Tensor, hidden: Tensor) -> bool:
+    """Whether a kernel can read the matrix as rows like those of `hidden`. A sharded or quantized one it cannot."""
+    return (
+        type(matrix) in (nn.Parameter, Tensor)
+        and (matrix.dtype, matrix.device, matrix.shape[1:]) == (hidden.dtype, hidden.device, hidden.shape[1:])
+        and matrix.is_contiguous()
     )
