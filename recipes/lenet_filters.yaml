@@ -19,3 +19,6 @@ pruning:
   metric: accuracy
   max_drop: 0.02
 finetune: {num_train_epochs: 25}
+runs:
+  dense: {pruning: null, finetune: null}
+  run: {}

@@ -12,16 +12,10 @@ import torch
 import transformers
 
 from hf_prune import TextSource
-from hf_prune.calibration.sources import DEFAULT_MIX
+from hf_prune.calibration.sources import DEFAULT_MIX, located
 from hf_prune.evaluation import text_chunks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_FOLDERS = {
-    "allenai/c4": "c4",
-    "Salesforce/wikitext": "wikitext2",
-    "openai/gsm8k": "gsm8k",
-    "google-research-datasets/mbpp": "mbpp",
-}
 _C4, _WIKITEXT, _GSM8K, _ = DEFAULT_MIX
 _EVALUATION = {"WikiText": (_WIKITEXT, "test", 16), "C4": (_C4, "validation", 8), "GSM8K": (_GSM8K, "test", 8)}
 
@@ -34,19 +28,13 @@ def parser(description: str | None, model: str | None = None) -> argparse.Argume
     return result
 
 
-def _located(source: TextSource, data: Path | None) -> TextSource:
-    if data is None:
-        return source
-    return dataclasses.replace(source, data=data / _FOLDERS[source.data] / f"{source.split}.parquet")
-
-
 def calibration_mix(data: Path | None) -> list[TextSource]:
-    return [_located(source, data) for source in DEFAULT_MIX]
+    return [located(source, data) for source in DEFAULT_MIX]
 
 
 def evaluation_chunks(model: Any, data: Path | None) -> dict[str, list[torch.Tensor]]:
     return {
-        name: text_chunks(model, _located(dataclasses.replace(source, split=split), data), samples=count)
+        name: text_chunks(model, located(dataclasses.replace(source, split=split), data), samples=count)
         for name, (source, split, count) in _EVALUATION.items()
     }
 

@@ -10,6 +10,7 @@ import datasets
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -20,7 +21,8 @@ torch.set_num_threads(min(2, torch.get_num_threads()))
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_datasets_cache(tmp_path_factory):
+def private_caches(tmp_path_factory):
+    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
 
 
@@ -28,10 +30,19 @@ def private_datasets_cache(tmp_path_factory):
 def run_python():
     """Run Python in a new process, from the repository's root, and return what it printed."""
 
-    def run(*arguments):
+    def run(*arguments, **environment):
         command = [sys.executable, *map(str, arguments)]
-        result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+        options = {"cwd": Path(__file__).parent.parent, "env": {**os.environ, **environment}}
+        result = subprocess.run(command, capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stderr[-3000:]
         return result.stdout
 
     return run
+
+
+@pytest.fixture(scope="session")
+def local_data(tmp_path_factory):
+    """A folder that stands in for the Hub's data sets."""
+    from tests.evaluation.task_data import write_local_copies
+
+    return write_local_copies(tmp_path_factory.mktemp("local_data"))

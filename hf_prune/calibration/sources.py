@@ -23,6 +23,8 @@ _READERS: dict[str, tuple[str, dict[str, Any]]] = {
     ".parquet": ("from_parquet", {}),
 }
 BUILT_IN = ("python", "python:held-out")
+#: The folders of the local copies that are not named as their Hub data set is.
+_FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
 
 
 @dataclass
@@ -123,6 +125,40 @@ def _pick_split(splits: Mapping[str, Any], source: TextSource) -> Iterable[Any]:
 
 def _ending(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+
+
+def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
+    """The folder in `root` that stands in for a Hub data set."""
+    name = hub_id.rpartition("/")[2]
+    folder = Path(root, _FOLDERS.get(name, name)).expanduser()
+    if not folder.is_dir():
+        raise PruningError(f"There is no folder {str(folder)!r}, for the local copy of {hub_id}.")
+    return folder
+
+
+def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSource:
+    """With a `root` of local copies, the copy of a source that is on the Hub."""
+    if root is None or not isinstance(source.data, str) or source.data in BUILT_IN or not is_hub_id(source.data):
+        return source
+    files = _split_files(local_copy(root, source.data))
+    if source.split not in files:
+        raise PruningError(f"The local copy of {source.data} has the splits {list(files)}, not {source.split!r}.")
+    return dataclasses.replace(source, data=files[source.split], copy_of=source.data)
+
+
+def _split_files(folder: Path) -> dict[str, Path]:
+    files = (file for file in sorted(folder.iterdir()) if _ending(file) in _READERS and _ending(file) != ".md")
+    return {file.name.partition(".")[0]: file for file in files}
+
+
+def read_splits(data: str | os.PathLike[str]) -> dict[str, Any]:
+    """The tables in a folder, each under its file's name, or one file as the split "test"."""
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise PruningError(f"There is no file or folder {str(path)!r}.")
+    return {
+        split: _read_path(file)[0] for split, file in (_split_files(path) if path.is_dir() else {"test": path}).items()
+    }
 
 
 def _read_path(path: Path) -> list[Any]:

@@ -1,5 +1,7 @@
 """Carrying out one run of a recipe: train, prune, fine-tune, test, and train the controls."""
 
+import copy
+import dataclasses
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +13,18 @@ import transformers
 from ..api import apply_pruning
 from ..checkpoint.record import read_record
 from ..errors import PruningError
+from ..evaluation import Baseline, Evaluation
+from ..hub import write_card
 from ..methods import IMPConfig
 from ..report import pruning_report
 from ..training import PruningCallback, control_ticket
+from .pretrained_run import run_sweep
 from .recipe import Experiment
 from .recipe_data import Splits
 
-_DEFAULTS = {
+#: How many training examples a one-shot method calibrates on.
+_EXAMPLES = 2048
+_DEFAULTS: dict[str, Any] = {
     "save_strategy": "no",
     "report_to": "none",
     "remove_unused_columns": False,
@@ -78,22 +85,45 @@ def _result(trainer: Any, splits: Splits, curve: list[dict[str, Any]], start: fl
     }
 
 
+def _evaluation(experiment: Experiment, splits: Splits) -> Evaluation:
+    data = experiment.data
+    title = data.title or f"{data.name or 'local'} {data.test_split}{', local copy' * bool(data.name and data.path)}"
+    labelled = splits.batches(splits.test, _DEFAULTS["per_device_eval_batch_size"])
+    return dataclasses.replace(experiment.evaluation, labelled=labelled, labelled_name=title)
+
+
 def run_experiment(
-    experiment: Experiment, splits: Splits, tokenizer: Any, folder: Path, seed: int
+    experiment: Experiment, splits: Splits, folder: Path, seed: int, name: str, dense: dict[int, Any]
 ) -> Iterator[tuple[str | None, dict[str, Any]]]:
-    """Yield the run's result, and then each control's under its name. The model is saved in `folder`."""
+    """Yield the run's result, and then each control's under its name. The model is saved in `folder`.
+
+    `dense` has, by seed, the model of the last run without pruning, for a card to compare with.
+    """
     transformers.set_seed(seed)
-    model, start = _build_model(experiment.model, splits.classes), time.perf_counter()
+    model, examples = _build_model(experiment.model, splits.classes), splits.batches(splits.train, _EXAMPLES, _EXAMPLES)
+    unpruned = dense.get(seed)
+    if unpruned is None and experiment.pruning and type(model).__name__ in (model.config.architectures or ()):
+        unpruned = copy.deepcopy(model)  # it came with a trained head
+    start = time.perf_counter()
     if experiment.pruning:
-        examples = [splits.collate(_first_examples(splits.train))]
         apply_pruning(model, experiment.pruning, calibration=examples)
     trainer = _train(model, experiment, splits, experiment.training, folder, seed)
     curve, steps = trainer.state.log_history, trainer.state.max_steps
     if experiment.finetune is not None:
         trainer = _train(model, experiment, splits, {**experiment.training, **experiment.finetune}, folder, seed)
-    for part in (model, *([tokenizer] if tokenizer is not None else [])):
+    for part in (model, splits.processor):
         part.save_pretrained(folder)
     yield None, _result(trainer, splits, curve, start)
+
+    if experiment.sweep:
+        run_sweep(experiment, model, _evaluation(experiment, splits), examples, None, folder / "sweep")
+    if experiment.pruning:
+        results = unpruned and Baseline(unpruned.to(model.device), _evaluation(experiment, splits)).compare(
+            model, unpruned
+        )
+        write_card(model, folder, results, name)
+    else:
+        dense[seed] = model
 
     if isinstance(experiment.pruning, IMPConfig):  # a control gets what one round got
         steps //= (experiment.pruning.rounds or 0) + 1
@@ -101,8 +131,3 @@ def run_experiment(
         rival, start = control_ticket(model, control, seed + 1_000), time.perf_counter()
         trainer = _train(rival, experiment, splits, {**experiment.training, "max_steps": steps}, folder, seed)
         yield control, _result(trainer, splits, trainer.state.log_history, start)
-
-
-def _first_examples(train: Any, count: int = 2048) -> Any:
-    """For one-shot methods that need calibration."""
-    return train[:count] if isinstance(train, list) else train.__getitems__(list(range(min(count, len(train)))))

@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from ..checkpoint.pretrained import load_model
 from ..report import pruning_report
-from .loading import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

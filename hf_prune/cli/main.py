@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import PruningError
-from . import inspect, prune, run
+from . import eval, inspect, prune, push, run, sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-prune", description="Prune Hugging Face models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prune, run, inspect):
+    for module in (prune, run, eval, sweep, inspect, push):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

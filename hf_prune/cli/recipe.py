@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..config import PruningConfig, check_choice, check_integer, check_keys, check_number
 from ..errors import PruningError, suggest
+from .recipe_sections import Grid, build, mapping, read_calibration, read_evaluation, read_grid
 from .values import parse_yaml
 
 
@@ -18,6 +19,8 @@ class Data:
 
     name: str | None = None
     path: str | None = None
+    #: What cards call it.
+    title: str | None = None
     input: str
     label: str = "label"
     train_split: str = "train"
@@ -34,9 +37,13 @@ class Experiment:
     """One run of a recipe. `docs/recipes.md` describes the keys."""
 
     model: str | dict[str, Any]
-    data: Data
-    training: dict[str, Any]
+    data: Any = None
+    training: Any = None
     pruning: PruningConfig | None = None
+    sweep: Grid | None = None
+    calibration: Any = None
+    evaluation: Any = None
+    local_data: str | None = None
     #: Use Adam with its L2 penalty, in place of AdamW.
     coupled_decay: bool = False
     finetune: dict[str, Any] | None = None
@@ -44,12 +51,14 @@ class Experiment:
     seeds: list[int] = field(default_factory=lambda: [0])
 
 
-def read_recipe(path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[str] = ()) -> dict[str, Experiment]:
+def read_recipe(
+    path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[str] = (), run_code: bool = False
+) -> dict[str, Experiment]:
     """Return the recipe's runs by name. Each is the recipe with its own overrides, and then the given ones."""
     recipe = parse_yaml(Path(path).read_bytes(), path)
     if not isinstance(recipe, dict):
-        raise PruningError(f"{path} must hold a mapping with the keys model, data and training.")
-    runs = {str(name): changes for name, changes in _mapping("runs", recipe.pop("runs", {"run": {}})).items()}
+        raise PruningError(f"{path} must hold a mapping with keys such as model and pruning.")
+    runs = {str(name): changes for name, changes in mapping("runs", recipe.pop("runs", {"run": {}})).items()}
     if not runs:
         raise PruningError(f"{path} has no runs.")
     for name in only:
@@ -60,16 +69,10 @@ def read_recipe(path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[
         if not name.replace("_", "").replace("-", "").replace(".", "").isalnum():
             raise PruningError(f"A run's name becomes a folder, so {name!r} may hold only letters, digits and '._-'.")
         values = copy.deepcopy(recipe)
-        for key, value in (*_mapping(f"runs.{name}", runs[name] or {}).items(), *overrides):
+        for key, value in (*mapping(f"runs.{name}", runs[name] or {}).items(), *overrides):
             _override(values, str(key), copy.deepcopy(value))
-        experiments[name] = _experiment(values)
+        experiments[name] = _experiment(values, run_code)
     return experiments
-
-
-def _mapping(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise PruningError(f"{name} must be a mapping, not {value!r}.")
-    return value
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
@@ -78,38 +81,49 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     for section in sections:
         if values.setdefault(section, {}) is None:
             return
-        values = _mapping(section, values[section])
+        values = mapping(section, values[section])
     values[last] = value
-
-
-def _build(record: Any, what: str, values: Mapping[str, Any]) -> Any:
-    fields = dataclasses.fields(record)
-    check_keys(what, values, [entry.name for entry in fields])
-    for entry in fields:
-        if entry.default is entry.default_factory is dataclasses.MISSING and values.get(entry.name) is None:
-            raise PruningError(f"{what} needs the key {entry.name!r}.")
-    return record(**values)
 
 
 def _check_training(section: str, values: Any) -> None:
     from transformers import TrainingArguments
 
     defaults = {entry.name: entry.default for entry in dataclasses.fields(TrainingArguments)}
-    check_keys(section, _mapping(section, values), defaults.keys() - {"output_dir", "seed"})
+    check_keys(section, mapping(section, values), defaults.keys() - {"output_dir", "seed"})
     for key, value in values.items():
         if type(defaults[key]) in (int, float):
             check_number(f"{section}.{key}", value)
 
 
-def _experiment(values: dict[str, Any]) -> Experiment:
-    experiment = _build(Experiment, "A recipe", values)
-    data = experiment.data = _build(Data, "data", _mapping("data", experiment.data))
+def _experiment(values: dict[str, Any], run_code: bool) -> Experiment:
+    experiment = build(Experiment, "A recipe", values)
+    pruning = None if experiment.pruning is None else mapping("pruning", experiment.pruning)
+    if experiment.sweep is not None:
+        experiment.sweep, experiment.pruning = read_grid(experiment.sweep, pruning or {}), None
+    elif pruning is not None:
+        experiment.pruning = PruningConfig.from_dict(pruning)
+    experiment.evaluation = read_evaluation(experiment.evaluation or {}, experiment.local_data, run_code)
+    if experiment.data is not None or experiment.training is not None:
+        for key in ("calibration", "local_data"):
+            if values.get(key) is not None:
+                raise PruningError(f"A recipe that trains reads only its `data`, and has no use for {key!r}.")
+        _check_training_run(experiment)
+        return experiment
+    for key in ("coupled_decay", "finetune", "controls", "seeds"):
+        if key in values:
+            raise PruningError(f"{key!r} needs the keys data and training.")
+    if not isinstance(experiment.model, str) or not (experiment.pruning or experiment.sweep):
+        raise PruningError("Without data and training, a recipe needs a pretrained model, and pruning or a sweep.")
+    experiment.calibration = read_calibration(experiment.calibration, experiment.local_data)
+    return experiment
+
+
+def _check_training_run(experiment: Experiment) -> None:
+    data = experiment.data = build(Data, "data", experiment.data)
     if not (data.name or data.path):
         raise PruningError("data needs a Hub name or a local path.")
     for name in ("validation_size", "shift", *(["max_train_size"] if data.max_train_size is not None else [])):
         check_integer(f"data.{name}", getattr(data, name), 0)
-    if experiment.pruning is not None:
-        experiment.pruning = PruningConfig.from_dict(_mapping("pruning", experiment.pruning))
     _check_training("training", experiment.training)
     _check_training("finetune", experiment.finetune or {})
     if not (isinstance(experiment.seeds, list) and experiment.seeds and isinstance(experiment.controls, list)):
@@ -118,4 +132,3 @@ def _experiment(values: dict[str, Any]) -> Experiment:
         check_integer("Each seed", seed, 0)
     for control in experiment.controls:
         check_choice("Each control", control, ("reinit", "random"))
-    return experiment

@@ -51,6 +51,17 @@ class Splits:
     test: Any
     collate: Callable[[Any], Any]
     classes: int
+    #: The tokenizer, or an image processor that standardises as the training did.
+    processor: Any = None
+
+    def batches(self, split: Any, size: int, most: int | None = None) -> list[Any]:
+        """A split, or its first examples, as the model's inputs."""
+        rows = range(len(split))[:most]
+        parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
+        return [
+            self.collate([split[i] for i in part] if isinstance(split, list) else split.__getitems__(part))
+            for part in parts
+        ]
 
 
 def load_splits(data: Data, tokenizer: Any) -> Splits:
@@ -78,7 +89,7 @@ def load_splits(data: Data, tokenizer: Any) -> Splits:
             (test, test_labels, range(len(test))),
         )
         encoded = [encode(*part) for part in parts]
-        return Splits(encoded[0], encoded[1], encoded[2], DataCollatorWithPadding(tokenizer), classes)
+        return Splits(encoded[0], encoded[1], encoded[2], DataCollatorWithPadding(tokenizer), classes, tokenizer)
     pixels = _pixels(train, data.input)
     std, mean = torch.std_mean(pixels[rest[:5000]].float(), dim=(0, 2, 3), keepdim=True)
     return Splits(
@@ -87,7 +98,15 @@ def load_splits(data: Data, tokenizer: Any) -> Splits:
         Images(_pixels(test, data.input), test_labels, mean, std),
         _as_is,
         classes,
+        _image_processor(mean, std),
     )
+
+
+def _image_processor(mean: Tensor, std: Tensor) -> Any:
+    from transformers import ViTImageProcessorPil
+
+    image_mean, image_std = ((values.flatten() / 255).tolist() for values in (mean, std))
+    return ViTImageProcessorPil(do_resize=False, image_mean=image_mean, image_std=image_std)
 
 
 def _read(data: Data, split: str) -> Any:

@@ -1,6 +1,7 @@
 """Run the experiments of a YAML recipe, and write their models, results and plots."""
 
 import argparse
+import gc
 import json
 import statistics
 import sys
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.folder import output_folder
+from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
-from ..tables import format_table
+from ..tables import format_table, markdown_table
 from .experiment import run_experiment
-from .loading import load_processor
+from .pretrained_run import run_pretrained
 from .recipe import Experiment, read_recipe
 from .recipe_data import Splits, load_splits
 from .values import setting
@@ -23,40 +25,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="a YAML file")
     parser.add_argument("overrides", type=setting, nargs="*", metavar="KEY=VALUE", help="such as data.path=FOLDER")
     parser.add_argument("--only", action="append", default=[], metavar="RUN", help="just this one of the recipe's runs")
+    parser.add_argument("--run-code", action="store_true", help="allow task files, and tasks that execute code")
     parser.add_argument("--output", metavar="DIR", help="default: outputs/ and the recipe's name")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results in DIR")
 
 
 def run(args: argparse.Namespace) -> None:
-    experiments = read_recipe(args.recipe, args.overrides, args.only)
+    experiments = read_recipe(args.recipe, args.overrides, args.only, args.run_code)
     output = args.output or Path("outputs", Path(args.recipe).stem)
     results: dict[str, list[dict[str, Any]]] = {}
+    table = ""
     with output_folder(output, args.overwrite) as folder:
         try:
-            for label, result in _results(experiments, folder):
+            for label, result in _results(experiments, folder, Path(output).resolve().name):
                 results.setdefault(label, []).append(result)
                 table = _write_results(results, folder)
-                sparsity, accuracy = result["report"]["sparsity"], result["accuracy"]
-                print(f"{label}, seed {result['seed']}: sparsity {sparsity:.1%}, accuracy {accuracy:.2%}", flush=True)
         except BaseException:
             if any(path.is_file() for path in folder.rglob("*")):
                 kept = tempfile.mkdtemp(prefix=f"{Path(output).name}-unfinished-", dir=folder.parent.parent)
                 print(f"What was finished is in {folder.rename(Path(kept, 'results'))}", file=sys.stderr)
             raise
-    print(f"\n{table}\n\nSaved to {output}")
+    print(f"{table}\nSaved to {output}")
 
 
-def _results(experiments: dict[str, Experiment], folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    loaded: dict[str, Splits] = {}
+def _results(experiments: dict[str, Experiment], folder: Path, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each run's name and result. `prefix` is the name that `folder` will have."""
+    loaded: dict[str, tuple[Splits, dict[int, Any]]] = {}
     for name, experiment in experiments.items():
-        tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
+        if experiment.training is None:
+            gc.collect()
+            yield name, run_pretrained(experiment, folder / name, f"{prefix}/{name}")
+            continue
         key = repr((experiment.data, experiment.model))
         if key not in loaded:
-            loaded = {key: load_splits(experiment.data, tokenizer)}
+            tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
+            loaded = {key: (load_splits(experiment.data, tokenizer), {})}
+        splits, dense = loaded[key]
         for seed in experiment.seeds:
-            place = folder / name / f"seed-{seed}"
-            for control, result in run_experiment(experiment, loaded[key], tokenizer, place, seed):
-                yield f"{name}, {control} control" if control else name, {"seed": seed, **result}
+            place = f"{name}/seed-{seed}"
+            for control, result in run_experiment(experiment, splits, folder / place, seed, f"{prefix}/{place}", dense):
+                label = f"{name}, {control} control" if control else name
+                sparsity, accuracy = result["report"]["sparsity"], result["accuracy"]
+                print(f"{label}, seed {seed}: sparsity {sparsity:.1%}, accuracy {accuracy:.2%}", flush=True)
+                yield label, {"seed": seed, **result}
 
 
 def _row(name: str, results: list[dict[str, Any]]) -> list[str]:
@@ -77,11 +88,13 @@ def _row(name: str, results: list[dict[str, Any]]) -> list[str]:
 
 def _write_results(results: dict[str, list[dict[str, Any]]], folder: Path) -> str:
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    results = {name: runs for name, runs in results.items() if "accuracy" in runs[0]}
+    if not results:
+        return ""
     header = ["run", "sparsity", "parameters", "validation accuracy", "test accuracy", "seconds"]
     rows = [_row(name, runs) for name, runs in results.items()]
-    markdown = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-    (folder / "results.md").write_text(markdown.replace("_", r"\_"), encoding="utf-8")
+    (folder / "results.md").write_text(markdown_table(header, rows) + "\n", encoding="utf-8")
     plot_curves({name: runs[0]["curve"] for name, runs in results.items()}, folder / "curves.png")
     if histograms := {name: runs[0]["gate_histogram"] for name, runs in results.items() if runs[0]["gate_histogram"]}:
         plot_gate_histograms(histograms, folder / "gates.png")
-    return format_table(header, rows)
+    return f"\n{format_table(header, rows)}\n"

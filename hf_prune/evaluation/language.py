@@ -1,14 +1,14 @@
 """Perplexity, and KL divergence from the unpruned model."""
 
+import copy
+import functools
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.utils import logging
 
@@ -18,6 +18,9 @@ from ..config import check_integer
 from ..errors import PruningError
 from ..runtime.running import measuring
 from ..structures.lora import without_adapters
+from .cache import Cache, model_key
+from .intervals import mean_change
+from .results import Metric
 
 _ROWS = 64
 
@@ -38,62 +41,138 @@ class Comparison:
     perplexity_before: float
     perplexity_after: float
     tokens: int
+    #: A row for each chunk: its predicted tokens, and its mean loss before, loss after and KL.
+    chunks: np.ndarray = field(repr=False, compare=False)
+
+    def metrics(self, **description: Any) -> list[Metric]:
+        tokens, before, after, kl = self.chunks.T
+        loss, ppl = mean_change(before, after, tokens), (self.perplexity_before, self.perplexity_after)
+        figures = {
+            "kl": (0.0, self.kl, mean_change(np.zeros_like(kl), kl, tokens)),
+            "loss": (math.log(ppl[0]), math.log(ppl[1]), loss),
+            "perplexity": (*ppl, loss and (ppl[0] * (_exp(loss[0]) - 1), ppl[0] * (_exp(loss[1]) - 1))),
+        }
+        return [
+            Metric(name=name, before=old, after=new, interval=span, higher_is_better=False, kind="text", **description)
+            for name, (old, new, span) in figures.items()
+        ]
+
+
+def check_language_model(model: Any) -> None:
+    if not is_causal_lm(without_adapters(model)):
+        raise PruningError(f"Perplexity and KL need a causal language model, not a {type(model).__name__}.")
 
 
 def _batches(model: Any, chunks: Tensor | Sequence[Tensor]) -> list[Batch]:
-    if not is_causal_lm(without_adapters(model)):
-        raise PruningError(f"Perplexity and KL need a causal language model, not a {type(model).__name__}.")
-    return make_batches(model, list(chunks))
+    check_language_model(model)
+    return make_batches(without_adapters(model), list(chunks))
 
 
-def _logits(model: nn.Module, batches: Sequence[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each chunk, the logits and the tokens that they predict."""
-    for batch in logging.tqdm(batches, desc="Evaluating", leave=False):
-        with torch.no_grad(), measuring(model):
-            logits = batch.run(model).logits
-        yield from zip(logits[:, :-1], batch.inputs["input_ids"][:, 1:].to(logits.device), strict=True)
+def _logits(model: nn.Module, batch: Batch) -> Tensor:
+    with torch.no_grad(), measuring(model):
+        return batch.run(without_adapters(model)).logits[:, :-1]
 
 
-def _loss(logits: Tensor, tokens: Tensor) -> float:
-    pairs = zip(logits.split(_ROWS), tokens.split(_ROWS), strict=True)
-    return sum(float(nn.functional.cross_entropy(rows.float(), ids, reduction="sum")) for rows, ids in pairs)
+def _progress(batches: Sequence[Batch]) -> Iterator[Batch]:
+    return logging.tqdm(batches, desc="Evaluating", leave=False)
 
 
-def _exp_mean(loss: float, tokens: int) -> float:
-    return math.exp(min(loss / tokens, 700))
+def _mean_by_chunk(total: Any, first: Tensor, second: Tensor) -> Tensor:
+    """Add up `total` over a few tokens at a time: the vocabulary makes fp32 copies of logits large."""
+    sums = [
+        sum(float(total(*rows)) for rows in zip(a.split(_ROWS), b.to(a.device).split(_ROWS), strict=True))
+        for a, b in zip(first, second, strict=True)
+    ]
+    return torch.tensor(sums, dtype=torch.float64) / first.shape[1]
+
+
+def _losses(logits: Tensor, batch: Batch) -> Tensor:
+    def total(rows: Tensor, tokens: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(rows.float(), tokens, reduction="sum")
+
+    return _mean_by_chunk(total, logits, batch.inputs["input_ids"][:, 1:])
+
+
+def _total_kl(old: Tensor, new: Tensor) -> Tensor:
+    log_p, log_q = old.float().log_softmax(-1), new.float().log_softmax(-1)
+    return torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum()
+
+
+def _predicted(batches: Sequence[Batch]) -> np.ndarray:
+    return np.array([len(ids) - 1 for batch in batches for ids in batch.inputs["input_ids"]])
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 300))
 
 
 def perplexity(model: nn.Module, chunks: Tensor | Sequence[Tensor]) -> float:
     """exp of the mean loss per predicted token."""
-    losses = [(_loss(logits, tokens), len(tokens)) for logits, tokens in _logits(model, _batches(model, chunks))]
-    return _exp_mean(sum(loss for loss, _ in losses), sum(count for _, count in losses))
+    batches = _batches(model, chunks)
+    losses = torch.cat([_losses(_logits(model, batch), batch) for batch in _progress(batches)])
+    return _exp(np.average(losses.numpy(), weights=_predicted(batches)))
 
 
 class Reference:
     """The unpruned model's predictions on some chunks. Make it before pruning, so that one model is enough.
 
-    The logits wait in a temporary folder: tokens x vocabulary x 2 bytes for a bf16 model.
+    Logits are some fifty times larger than the output head's inputs. So those inputs wait in the cache, which by
+    default is temporary, and a copy of the head turns them into logits again within the other model's forward pass.
     """
 
-    def __init__(self, model: nn.Module, chunks: Tensor | Sequence[Tensor]) -> None:
-        self._batches = _batches(model, chunks)
-        self._folder = tempfile.TemporaryDirectory(prefix="hf_prune-reference-")
-        self.tokens, loss = 0, 0.0
-        for index, (logits, tokens) in enumerate(_logits(model, self._batches)):
-            save_file({"logits": logits.contiguous()}, self._file(index))
-            loss += _loss(logits, tokens)
-            self.tokens += len(tokens)
-        self.perplexity = _exp_mean(loss, self.tokens)
+    def __init__(
+        self, model: Any, chunks: Tensor | Sequence[Tensor], cache: Cache | None = None, key: str | None = None
+    ) -> None:
+        self._batches, self._cache = _batches(model, chunks), cache or Cache(False)
+        self._key, self._head = key or model_key(model), copy.deepcopy(model.get_output_embeddings())
+        entries = (
+            self._entry(batch, functools.partial(self._record, model, batch)) for batch in _progress(self._batches)
+        )
+        self._losses = torch.cat([entry["losses"].clone() for entry in entries]).numpy()
+        self._tokens = _predicted(self._batches)
+        self.tokens, self.perplexity = int(self._tokens.sum()), _exp(np.average(self._losses, weights=self._tokens))
 
-    def _file(self, index: int) -> Path:
-        return Path(self._folder.name, f"{index}.safetensors")
+    def _entry(self, batch: Batch, compute: Any) -> dict[str, Tensor]:
+        return self._cache.tensors(("reference", self._key, batch.inputs), compute)
 
-    def compare(self, model: nn.Module) -> Comparison:
-        loss = kl = 0.0
-        for index, (logits, tokens) in enumerate(_logits(model, self._batches)):
-            loss += _loss(logits, tokens)
-            original = load_file(self._file(index))["logits"].to(logits.device)
-            for old, new in zip(original.split(_ROWS), logits.split(_ROWS), strict=True):
-                log_p, log_q = old.float().log_softmax(-1), new.float().log_softmax(-1)
-                kl += float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum())
-        return Comparison(kl / self.tokens, self.perplexity, _exp_mean(loss, self.tokens), self.tokens)
+    def _record(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        seen: list[Tensor] = []
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            losses = _losses(_logits(model, batch), batch)
+        if len(seen) != 1 or not losses.isfinite().all():
+            raise PruningError("The unpruned model must call its output head once, and give a finite loss.")
+        return {"hidden": seen[0], "losses": losses}
+
+    def compare(self, model: Any, key: str | None = None) -> Comparison:
+        """`key` is the model's `model_key`, if it is at hand."""
+        key = key or model_key(model)
+        rows = [
+            self._cache.tensors(("kl", self._key, key, batch.inputs), functools.partial(self._compare, model, batch))
+            for batch in _progress(self._batches)
+        ]
+        after, kl = (torch.cat([row[name] for row in rows]).numpy() for name in ("losses", "kl"))
+        mean = functools.partial(np.average, weights=self._tokens)
+        chunks = np.stack([self._tokens, self._losses, after, kl], axis=1)
+        return Comparison(float(mean(kl)), self.perplexity, _exp(mean(after)), self.tokens, chunks)
+
+    def _compare(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        entry = self._entry(batch, _lost)
+
+        def add_reference(head: nn.Module, args: Any, output: Tensor) -> Tensor:
+            old = self._head(entry["hidden"].to(output.device)).detach()
+            if old.shape != output.shape:
+                raise PruningError(f"The models' vocabularies differ: {old.shape[-1]} and {output.shape[-1]} tokens.")
+            return torch.cat([old.to(output.device), output])
+
+        with model.get_output_embeddings().register_forward_hook(add_reference):
+            old, new = _logits(model, batch).chunk(2)
+        if not torch.allclose(_losses(old, batch), entry["losses"], rtol=0.01):
+            raise PruningError("The two models scale their logits differently. Is one a pruned copy of the other?")
+        losses = _losses(new, batch)
+        if losses.isnan().any():
+            raise PruningError("The pruned model's predictions hold NaN. If it is in float16, try bfloat16.")
+        return {"losses": losses, "kl": _mean_by_chunk(_total_kl, old, new)}
+
+
+def _lost() -> dict[str, Tensor]:
+    raise PruningError("The unpruned model's predictions have been deleted from the cache. Start again.")

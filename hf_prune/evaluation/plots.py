@@ -1,32 +1,103 @@
-"""Plots of training runs."""
+"""Plots of one model or training run, and the parts that the plots of a sweep share with them."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 
-def _panels(columns: int) -> tuple[Any, Any]:
+from .results import Results
+
+_MOST_LABELS = 20
+
+
+@contextlib.contextmanager
+def panels(path: Path, columns: int, rows: int = 1, size: tuple[float, float] = (4.5, 3.4)) -> Iterator[Any]:
+    """Yield a grid of axes, and save it. Dollar signs in a name stay text."""
+    import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which would pick a backend for the whole process
 
-    figure = Figure(figsize=(4.5 * columns, 3.4), layout="constrained")
-    return figure, figure.subplots(1, columns, squeeze=False)[0]
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
+        figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+        yield figure.subplots(rows, columns, squeeze=False)
+        figure.savefig(path, dpi=110)
 
 
 def plot_curves(curves: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> None:
     """Loss and sparsity against steps, a line for each run."""
-    figure, panels = _panels(2)
-    for panel, key in zip(panels, ("loss", "sparsity"), strict=True):
-        for name, curve in curves.items():
-            panel.plot([entry["step"] for entry in curve], [entry.get(key, 0) for entry in curve], label=name)
-        panel.set(xlabel="step", ylabel="training loss" if key == "loss" else key)
-    panels[0].legend()
-    figure.savefig(path, dpi=120)
+    with panels(path, 2) as [row]:
+        for panel, key in zip(row, ("loss", "sparsity"), strict=True):
+            for name, curve in curves.items():
+                panel.plot([entry["step"] for entry in curve], [entry.get(key, 0) for entry in curve], label=name)
+            panel.set(xlabel="step", ylabel="training loss" if key == "loss" else key)
+        row[0].legend()
 
 
 def plot_gate_histograms(histograms: Mapping[str, Sequence[int]], path: Path) -> None:
     """How many gates ended at each value from 0 to 1, a panel for each run."""
-    figure, panels = _panels(len(histograms))
-    for panel, (name, counts) in zip(panels, histograms.items(), strict=True):
-        panel.stairs(counts, [index / len(counts) for index in range(len(counts) + 1)], fill=True)
-        panel.set(title=name, xlabel="gate", ylabel="count", yscale="log")
-    figure.savefig(path, dpi=120)
+    with panels(path, len(histograms)) as [row]:
+        for panel, (name, counts) in zip(row, histograms.items(), strict=True):
+            panel.stairs(counts, [index / len(counts) for index in range(len(counts) + 1)], fill=True)
+            panel.set(title=name, xlabel="gate", ylabel="count", yscale="log")
+            panel.yaxis.set_major_formatter("{x:,.0f}")
+            panel.yaxis.set_minor_formatter("")
+
+
+def draw_confusion(panel: Any, counts: Sequence[Sequence[int]], labels: Sequence[str], title: str) -> Any:
+    """Shares of each true class, on a square-root scale so that rare mistakes show."""
+    from matplotlib.colors import PowerNorm
+
+    matrix = np.array(counts)
+    shares = matrix / matrix.sum(1, keepdims=True).clip(1)
+    image = panel.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
+    panel.set(title=title, xlabel="predicted", ylabel="true")
+    if len(labels) <= _MOST_LABELS:
+        short = [label[:16] for label in labels]
+        panel.set_xticks(range(len(labels)), short, rotation=90 * (max(map(len, short)) > 2))
+        panel.set_yticks(range(len(labels)), short)
+    return image
+
+
+def draw_kept(panel: Any, kept: Sequence[Sequence[float]], title: str) -> Any:
+    width = max(map(len, kept))
+    image = panel.imshow([[*row, *[np.nan] * (width - len(row))] for row in kept], vmin=0, vmax=1, aspect="auto")
+    panel.set(title=title, xlabel="expert", ylabel="layer of experts")
+    panel.locator_params(integer=True)
+    return image
+
+
+def add_scale(grid: Any, image: Any, label: str) -> None:
+    grid[0, 0].figure.colorbar(image, ax=grid, label=label, shrink=min(1, 1.5 / len(grid)))
+
+
+def plot_kept(kept: Sequence[Sequence[float]], path: Path) -> None:
+    with panels(path, 1, size=(6, 3.8)) as grid:
+        add_scale(grid, draw_kept(grid[0, 0], kept, "What is left of each expert"), "share kept")
+
+
+def plot_confusion(confusion: Mapping[str, Any], path: Path) -> None:
+    with panels(path, 2, size=(4, 3.6)) as grid:
+        for panel, side, title in zip(grid[0], ("before", "after"), ("unpruned", "pruned"), strict=True):
+            image = draw_confusion(panel, confusion[side], confusion["labels"], title)
+        add_scale(grid, image, "share of the true class")
+
+
+def plot_changes(results: Results, path: Path) -> None:
+    """A bar for the change in each score, and for each KL, with its interval."""
+    metrics = results.headline_metrics()
+    groups = {
+        "change in points, with its 95% interval": [metric for metric in metrics if metric.is_share],
+        "KL in nats per token, with its 95% interval": [metric for metric in metrics if metric.name == "kl"],
+    }
+    groups = {label: group for label, group in groups.items() if group}
+    with panels(path, len(groups), size=(5.2, 1.1 + 0.45 * max(map(len, groups.values())))) as [row]:
+        for panel, (label, group) in zip(row, groups.items(), strict=True):
+            for index, metric in enumerate(group):
+                scale = 100 if metric.is_share else 1
+                colour = "tab:red" if metric.is_worse else "tab:gray"
+                panel.barh(index, scale * (metric.after - metric.before), 0.6, color=colour)
+                panel.plot([scale * end for end in metric.interval or ()], [index] * len(metric.interval or ()), "k|-")
+            panel.set_yticks(range(len(group)), [f"{m.dataset}\n{m.name}" if m.is_share else m.dataset for m in group])
+            panel.axvline(0, color="black", linewidth=0.8)
+            panel.set(xlabel=label, ylim=(len(group) - 0.4, -0.6))

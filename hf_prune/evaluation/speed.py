@@ -34,6 +34,13 @@ def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
+def decode(model: Any, prompt: Tensor, count: int) -> None:
+    ids = prompt.to(input_device(model))
+    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
+    with eval_mode(model):
+        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+
+
 def compare_speed(
     models: Mapping[str, Any], prompts: Tensor, new_tokens: int = 32, rounds: int = 3
 ) -> dict[str, Speed]:
@@ -44,15 +51,11 @@ def compare_speed(
         with eval_mode(model):
             model(ids.to(input_device(model)))
 
-    def decode(model: Any, count: int) -> None:
-        ids = prompts[:1, :1].to(input_device(model))
-        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
-        with eval_mode(model):
-            model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-
     for model in models.values():
-        decode(model, new_tokens)
+        decode(model, prompts[:1, :1], new_tokens)
         prefill(model, prompts[:1, :32])
-    decoding = median_seconds({name: partial(decode, model, new_tokens) for name, model in models.items()}, rounds)
+    decoding = median_seconds(
+        {name: partial(decode, model, prompts[:1, :1], new_tokens) for name, model in models.items()}, rounds
+    )
     prefilling = median_seconds({name: partial(prefill, model, prompts) for name, model in models.items()}, rounds)
     return {name: Speed(new_tokens / decoding[name], prompts.numel() / prefilling[name]) for name in models}

@@ -12,6 +12,7 @@ from hf_prune import pruning_report
 from hf_prune.cli.main import main
 from hf_prune.cli.recipe_data import Images
 from hf_prune.cli.values import parse_yaml
+from hf_prune.evaluation import Results
 from tests import tiny
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -35,14 +36,25 @@ def data(tmp_path_factory):
 
 def run(recipe, data, output, *extra):
     small = [f"data.path={data}", "data.validation_size=8", "training.max_steps=8", "training.use_cpu=true"]
-    return main(["run", str(recipe), *small, "training.disable_tqdm=true", *extra, "--output", str(output)])
+    return main(
+        [
+            "run",
+            str(recipe),
+            *small,
+            "training.disable_tqdm=true",
+            "evaluation.speed=false",
+            *extra,
+            "--output",
+            str(output),
+        ]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:No gate closed")
 @pytest.mark.parametrize(
     ("recipe", "extra", "run_name", "sparsity"),
     [
-        ("cifar10_gates", ["model.hidden_sizes=[8]"], "published", 0),
+        ("cifar10_gates", ["model.hidden_sizes=[8]", "--only=l1-3", "--only=published"], "published", 0),
         ("lenet_filters", ["pruning.max_drop=1"], "run", 65 / 70),
         ("lenet_lottery", ["seeds=[0]", "model.hidden_size=20"], "ticket", 0.9),
         ("distilbert_sst2", ["model={data}/model"], "run", 0.8),
@@ -104,3 +116,47 @@ def test_a_failure_keeps_the_finished_runs(data, tmp_path, capsys):
     [kept] = tmp_path.glob("out-unfinished-*/results/results.json")
     assert list(json.loads(kept.read_text())) == ["dense"]
     assert str(kept.parent) in capsys.readouterr().err
+
+
+def test_a_pruned_run_gets_a_card_beside_the_dense_run_and_eval_agrees(data, tmp_path, capsys):
+    assert run(RECIPES / "lenet_filters.yaml", data, tmp_path, "pruning.max_drop=1") == 0
+    results, measured = json.loads((tmp_path / "results.json").read_text()), tmp_path / "run" / "seed-0"
+    accuracy = Results.from_pretrained(measured).metrics[0]
+    assert (accuracy.before, accuracy.after) == (results["dense"][0]["accuracy"], results["run"][0]["accuracy"])
+    assert "pruning-confusion.png" in (measured / "README.md").read_text()
+    capsys.readouterr()
+    options = ["--labelled", str(data), "--unpruned", str(tmp_path / "dense" / "seed-0"), "--no-speed", "--json"]
+    assert main(["eval", str(measured), *options]) == 0
+    assert json.loads(capsys.readouterr().out)["confusion"] == Results.from_pretrained(measured).confusion
+
+
+def test_the_lenet_sweep_runs(data, tmp_path):
+    assert run(RECIPES / "lenet_sweep.yaml", data, tmp_path, "sweep.sparsities=[0, 0.9]", "evaluation.speed=true") == 0
+    points = json.loads((tmp_path / "run/seed-0/sweep/results.json").read_text())["points"]
+    assert [(point["method"], point["sparsity"]) for point in points[1:3]] == [("magnitude", 0.9), ("random", 0)]
+    assert (tmp_path / "run/seed-0/sweep/confusion.png").exists()
+
+
+@pytest.mark.parametrize(("recipe", "family"), [("granite_moe", "granitemoe"), ("laguna_xs2", "laguna")])
+def test_each_moe_recipe_runs_on_a_tiny_model(recipe, family, local_data, tmp_path):
+    width = {"intermediate_size" if family == "granitemoe" else "moe_intermediate_size": 192}
+    model = tiny.build(family, max_position_embeddings=400, eos_token_id=list(range(100)), **width)
+    for part in (model, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    small = ["pruning.calibration_samples=4", "evaluation.samples=2", "evaluation.speed=false"]
+    tasks = [f"evaluation.tasks.{name}={{sample: 2}}" for name in ("mmlu", "mmlu_stem", "gsm8k_cot")]
+    settings = [f"model={tmp_path / 'model'}", f"local_data={local_data}", *small]
+    command = ["run", str(RECIPES / f"{recipe}.yaml"), *settings]
+    first, second = ("sweep", "fisher-25") if family == "granitemoe" else ("loss", "tasks")
+    assert main([*command, "--only", first, "--output", str(tmp_path / "one")]) == 0
+    assert len(json.loads((tmp_path / "one" / first / "results.json").read_text())["points"]) == 16
+    fewer = ["sweep.sparsities=[25%]"] * (family == "laguna")
+    assert main([*command, *tasks, *fewer, "--only", second, "--output", str(tmp_path / "two")]) == 0
+    page = (tmp_path / "two" / second / ("README.md" if family == "granitemoe" else "results.md")).read_text()
+    assert "GSM8K-CoT" in page and str(tmp_path) not in page and str(local_data) not in page
+
+
+@pytest.mark.parametrize("extra", ["evaluation.run_code=true", "evaluation.tasks={mine.yaml: {}}"])
+def test_a_recipe_cannot_allow_itself_to_run_code(extra, tmp_path, capsys):
+    assert main(["run", str(RECIPES / "granite_moe.yaml"), extra, "--output", str(tmp_path / "out")]) == 1
+    assert "code" in capsys.readouterr().err

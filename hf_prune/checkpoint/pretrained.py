@@ -1,5 +1,7 @@
 """Loading a model by name, with the head that it was saved with."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,27 @@ from ..errors import PruningError
 _PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
 
 
-def load_model(name: str, **options: Any) -> Any:
-    """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning."""
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise PruningError(f"There is no folder {name!r}.")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        model, info = _auto_class(config).from_pretrained(name, output_loading_info=True, **options)
+        yield
     except PruningError:
         raise
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise PruningError(f"Cannot load the model {name!r}: {error}") from error
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, **options: Any) -> Any:
+    """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning."""
+    with _loading(name):
+        model, info = _auto_class(load_config(name)).from_pretrained(name, output_loading_info=True, **options)
     if info["missing_keys"]:
         raise PruningError(f"{name!r} lacks tensors, among them {min(info['missing_keys'])}.")
     return model
@@ -37,8 +49,9 @@ def _auto_class(config: Any) -> Any:
 
 def load_processor(name: str) -> Any:
     """The tokenizer or processor saved with a model, or None."""
-    if not any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _PROCESSOR_FILES):
-        return None
+    with _loading(name):
+        if not any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _PROCESSOR_FILES):
+            return None
     try:
         return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
     except (ValueError, ImportError) as error:

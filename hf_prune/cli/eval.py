@@ -1,0 +1,42 @@
+"""Measure a pruned model beside the unpruned one, on the same examples."""
+
+import argparse
+import gc
+import json
+import os
+
+from ..checkpoint.pretrained import load_config, load_processor
+from ..checkpoint.record import KEY
+from ..errors import PruningError
+from ..evaluation import Baseline
+from ..hub import write_card
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="the pruned model: a folder or a Hub id")
+    parser.add_argument("--unpruned", metavar="MODEL", help="default: the Hub model that it was pruned from")
+    parser.add_argument("--card", action="store_true", help="write the results into the card in the model's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    options.add_evaluation(parser, speed=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    evaluation, record = options.evaluation_from(args), getattr(load_config(args.model), KEY, {})
+    unpruned = args.unpruned or record.get("base_model")
+    if unpruned is None:
+        raise PruningError(f"{args.model!r} does not name a Hub model that it was pruned from. Pass --unpruned.")
+    if args.card and not (record and os.path.isdir(args.model)):
+        raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
+    processor = load_processor(args.model)
+    baseline = Baseline(
+        options.load_on_device(unpruned, args.device),
+        evaluation,
+        load_processor(unpruned) if processor is None else processor,
+    )
+    gc.collect()
+    model = options.load_on_device(args.model, args.device)
+    results = baseline.compare(model)
+    print(json.dumps(results.to_dict(), indent=2) if args.json else results)
+    if args.card:
+        write_card(model, args.model, results)

@@ -1,0 +1,112 @@
+"""The options that several commands share."""
+
+import argparse
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..calibration.sources import TextSource, is_hub_id, open_tables, read_splits
+from ..checkpoint.pretrained import load_model
+from ..config import check_keys
+from ..errors import PruningError, suggest
+from ..evaluation import Evaluation, Task
+from .values import parse_yaml, setting
+
+CONFIG_OPTIONS = ("structure", "layout", "scope", "group_size", "seed")
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", required=True, metavar="DIR")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model or results that are in DIR")
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--structure", help="unit, expert, weight, or N:M such as 2:4")
+    parser.add_argument("--layout", help="compact, portable or masked")
+    parser.add_argument("--scope", help="global or layer")
+    parser.add_argument("--group-size", type=int)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument(
+        "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="any other field of the config"
+    )
+    parser.add_argument(
+        "--calibration", metavar="X", help='a file, a folder, a Hub data set, saved statistics, or "python"'
+    )
+
+
+def config_values(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        **{name: getattr(args, name) for name in CONFIG_OPTIONS if getattr(args, name) is not None},
+        **dict(args.set),
+    }
+
+
+def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
+    group = parser.add_argument_group("what to measure")
+    group.add_argument(
+        "--eval-text",
+        action="append",
+        default=[],
+        metavar="[NAME=]X",
+        help='a domain for perplexity and KL, such as "python:held-out"; may be repeated',
+    )
+    group.add_argument("--eval-samples", type=int, default=16, metavar="N", help="chunks of each; default: 16")
+    group.add_argument("--eval-length", type=int, metavar="N", help="tokens in a chunk; default: 512")
+    group.add_argument(
+        "--task",
+        action="append",
+        default=[],
+        metavar="NAME[,KEY=VALUE]",
+        help="an lm-eval task, with any of limit, sample, shots and data: gsm8k_cot,limit=132; may be repeated",
+    )
+    group.add_argument("--run-code", action="store_true", help="allow tasks that execute what the model writes")
+    group.add_argument("--labelled", metavar="X", help="for a classifier: a file, a folder or a Hub data set")
+    group.add_argument("--split", default="test", help="of that folder or data set; default: test")
+    group.add_argument("--speed", action=argparse.BooleanOptionalAction, default=speed, help="time both models")
+    group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
+    group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
+    group.add_argument("--cache", default=True, metavar="DIR", help="default: in the Hugging Face cache")
+    parser.add_argument("--device", help="default: the accelerator if there is one")
+
+
+def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
+    texts: dict[str, Any] = {}
+    for text in args.eval_text:
+        named = re.fullmatch(r"([\w -]+)=(.+)", text)
+        domain = {named[1]: named[2]} if named else Evaluation(texts=text).texts
+        if domain.keys() & texts.keys():
+            raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
+        texts |= domain
+    labelled = {} if args.labelled is None else _labelled(args.labelled, args.split)
+    return Evaluation(
+        texts=texts,
+        samples=args.eval_samples,
+        length=length if args.eval_length is None else args.eval_length,
+        tasks=list(map(_task, args.task)),
+        **labelled,
+        **{name: getattr(args, name) for name in ("run_code", "speed", "batch_size", "local_data", "cache")},
+    )
+
+
+def _task(text: str) -> Task:
+    name, *rest = text.split(",")
+    pairs = [part.partition("=") for part in rest]
+    check_keys("--task", [key for key, _, _ in pairs], [field.name for field in dataclasses.fields(Task)][1:])
+    settings: Any = {key: value if key == "data" else parse_yaml(value, "--task") for key, _, value in pairs}
+    return Task(name, **settings)
+
+
+def _labelled(data: str, split: str) -> dict[str, Any]:
+    if is_hub_id(data):
+        return {"labelled": open_tables(TextSource(data, split=split))[0], "labelled_name": f"{data} {split}"}
+    splits = read_splits(data)
+    if Path(data).expanduser().is_dir() and split not in splits:
+        raise PruningError(f"{data!r} has the splits {list(splits)}, not {split!r}.{suggest(split, splits)}")
+    return {"labelled": splits.get(split, splits.get("test")), "labelled_name": Path(data).resolve().name}
+
+
+def load_on_device(name: str, device: str | None) -> Any:
+    return load_model(name, device_map=device or torch.accelerator.current_accelerator(check_available=True) or "cpu")

@@ -1,0 +1,43 @@
+"""Carrying out a run of a recipe that does not train: prune a pretrained model once, or sweep it."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from ..api import apply_pruning
+from ..checkpoint.pretrained import load_processor
+from ..evaluation import Baseline, Sweep, sweep
+from ..evaluation.calibrating import calibrate_for_all
+from ..report import pruning_report
+from .options import load_on_device
+from .prune import save_with_card
+from .recipe import Experiment
+
+
+def run_sweep(experiment: Any, model: Any, evaluation: Any, calibration: Any, processor: Any, folder: Path) -> Sweep:
+    grid = experiment.sweep
+    result = sweep(model, grid.methods, grid.sparsities, evaluation, calibration, processor, grid.budget)
+    result.save(folder)
+    print(result, flush=True)
+    return result
+
+
+def run_pretrained(experiment: Experiment, folder: Path, name: str) -> dict[str, Any]:
+    """Runs share their calibration through the cache."""
+    assert isinstance(experiment.model, str)
+    load, processor = functools.partial(load_on_device, experiment.model, None), load_processor(experiment.model)
+    if experiment.sweep:
+        return {
+            "sweep": run_sweep(
+                experiment, load, experiment.evaluation, experiment.calibration, processor, folder
+            ).verdict()
+        }
+    assert experiment.pruning is not None
+    model = load()
+    statistics = calibrate_for_all(model, [experiment.pruning], experiment.calibration, processor)
+    baseline = Baseline(model, experiment.evaluation, processor)
+    results = baseline.compare(apply_pruning(model, experiment.pruning, statistics(baseline.cache)))
+    print(results, flush=True)
+    experiment.pruning.save_pretrained(folder)
+    save_with_card(model, processor, results, folder, name)
+    return {"report": pruning_report(model).to_dict(), "results": results.to_dict()}

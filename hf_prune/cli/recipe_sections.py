@@ -1,0 +1,79 @@
+"""The sections of a recipe that describe text, measurements and sweeps."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..calibration.sources import DEFAULT_MIX, TextSource, located
+from ..config import PruningConfig, check_keys
+from ..errors import PruningError
+from ..evaluation import Evaluation, Task
+
+#: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run.
+_NOT_IN_RECIPES = ("run_code", "labelled", "labelled_name", "local_data")
+
+
+@dataclass(kw_only=True)
+class Grid:
+    #: For each name to show, changes to the recipe's `pruning`. The name is the method, unless they give one.
+    methods: dict[str, Any]
+    sparsities: list[float]
+    budget: dict[str, float] = field(default_factory=dict)
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise PruningError(f"{name} must be a mapping, not {value!r}.")
+    return value
+
+
+def build(record: Any, what: str, values: Any) -> Any:
+    fields = dataclasses.fields(record)
+    check_keys(what, mapping(what, values), [entry.name for entry in fields])
+    for entry in fields:
+        if entry.default is entry.default_factory is dataclasses.MISSING and values.get(entry.name) is None:
+            raise PruningError(f"{what} needs the key {entry.name!r}.")
+    return record(**values)
+
+
+def _sources(what: str, value: Any) -> list[TextSource]:
+    items = value if isinstance(value, list) else [value]
+    return [TextSource(item) if isinstance(item, str) else build(TextSource, what, item) for item in items]
+
+
+def read_calibration(value: Any, local_data: str | None) -> Any:
+    """A list of sources. One name stays as it is, for it may be that of saved statistics."""
+    sources = [
+        located(source, local_data) for source in (DEFAULT_MIX if value is None else _sources("calibration", value))
+    ]
+    return value if isinstance(value, str) and sources[0].data == value else sources
+
+
+def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Evaluation:
+    known = [entry.name for entry in dataclasses.fields(Evaluation) if entry.name not in _NOT_IN_RECIPES]
+    check_keys("evaluation", mapping("evaluation", values), known)
+    texts = mapping("evaluation.texts", values.get("texts") or {})
+    tasks = [
+        build(Task, f"evaluation.tasks.{name}", {"name": name, **mapping(f"evaluation.tasks.{name}", settings)})
+        for name, settings in mapping("evaluation.tasks", values.get("tasks") or {}).items()
+        if settings is not None
+    ]
+    if not run_code and any(task.is_file for task in tasks):
+        raise PruningError("A task file can name code to run, so a recipe may use one only with --run-code.")
+    domains = {name: _sources(f"evaluation.texts.{name}", text) for name, text in texts.items()}
+    return Evaluation(**{**values, "texts": domains, "tasks": tasks}, run_code=run_code, local_data=local_data)
+
+
+def read_grid(values: Any, pruning: Mapping[str, Any]) -> Grid:
+    grid = build(Grid, "sweep", values)
+    if not (isinstance(grid.sparsities, list) and grid.sparsities):
+        raise PruningError(f"sweep.sparsities must be a list, such as [0.1, 0.2], not {grid.sparsities!r}.")
+    mapping("sweep.budget", grid.budget)
+    shared = {**pruning, "sparsity": grid.sparsities[0]}
+    grid.methods = {
+        name: PruningConfig.from_dict({**shared, "method": name, **mapping(f"sweep.methods.{name}", changes)})
+        for name, changes in mapping("sweep.methods", grid.methods).items()
+        if changes is not None
+    }
+    return grid

@@ -1,0 +1,36 @@
+"""Compare methods and sparsities from one calibration, and name the smallest model within a quality budget."""
+
+import argparse
+import functools
+
+from ..checkpoint.folder import output_folder
+from ..checkpoint.pretrained import load_processor
+from ..config import PruningConfig
+from ..evaluation import sweep
+from . import options
+from .values import setting, value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or a Hub id")
+    parser.add_argument("--sparsities", type=value, nargs="+", default=[0.1, 0.2, 0.3, 0.4], metavar="S")
+    parser.add_argument("--methods", type=str.lower, nargs="+", default=["fisher"], help="a random control is added")
+    parser.add_argument(
+        "--budget", type=setting, action="append", default=[], metavar="METRIC=HARM", help="kl=0.2, or accuracy=1%%"
+    )
+    options.add_output(parser)
+    options.add_config(parser)
+    options.add_evaluation(parser, speed=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    shared = {"sparsity": args.sparsities[0], **options.config_values(args)}
+    first = PruningConfig.from_dict({**shared, "method": args.methods[0]})
+    configs = [PruningConfig.from_dict({"structure": first.structure, **shared, "method": m}) for m in args.methods]
+    evaluation, load = options.evaluation_from(args), functools.partial(options.load_on_device, args.model, args.device)
+    with output_folder(args.output, args.overwrite) as folder:
+        processor = load_processor(args.model)
+        result = sweep(load, configs, args.sparsities, evaluation, args.calibration, processor, dict(args.budget))
+        print(result)
+        result.save(folder)
+    print(f"\nSaved to {args.output}")

@@ -1,0 +1,189 @@
+"""Pruned beside unpruned, on the same examples."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_tokenizer
+from ..calibration.naming import name_data
+from ..calibration.statistics import fingerprint
+from ..config import check_integer, check_keys
+from ..errors import PruningError
+from ..structures.lora import without_adapters
+from . import classification, costs
+from .cache import Cache, model_key
+from .domains import domain_chunks, named_texts
+from .language import Reference, check_language_model
+from .results import Metric, Results
+from .suites import Task, load_task
+from .tasks import TaskRun, seeded_as_lm_eval
+
+_DEFAULT_SAMPLES = 16
+
+
+@dataclass(kw_only=True)
+class Evaluation:
+    """What to measure. Sizes always are.
+
+    Args:
+        texts: For loss, perplexity and KL: text in any form that `calibration=` takes, or a dict of domains by name.
+        samples: How many chunks of each domain, or a dict of such numbers by name.
+        length: Tokens in each chunk.
+        tasks: Names of suites or lm-eval tasks, paths of task files, or `Task`s.
+        run_code: Allow tasks that execute what the model writes. Use it only in a sandbox.
+        labelled: For a classifier: rows of a text or an image and a `label`, or batches of inputs with `labels`.
+        labelled_name: What tables and cards call that data.
+        speed: Measure latency, tokens per second and peak memory.
+        timed_tokens: The length of the prompt that a language model is timed on.
+        batch_size: For labelled rows, and for tasks, which it makes lm-eval batch in its own, slower way.
+        seed: For the draw of chunks, and of a task's `sample`.
+        local_data: A folder of local copies, `NAME/SPLIT.parquet`, to read in place of the Hub's data sets.
+        cache: A folder, True for the default one, or False for none that lasts.
+    """
+
+    texts: Any = None
+    samples: int | Mapping[str, int] = _DEFAULT_SAMPLES
+    length: int = 512
+    tasks: Sequence[Any] = ()
+    run_code: bool = False
+    labelled: Any = None
+    labelled_name: str = "labelled data"
+    speed: bool = True
+    timed_tokens: int = 128
+    batch_size: int | None = None
+    seed: int = 0
+    local_data: str | os.PathLike[str] | None = None
+    cache: str | os.PathLike[str] | bool = True
+
+    def __post_init__(self) -> None:
+        self.texts = named_texts(self.texts)
+        given = self.samples if isinstance(self.samples, Mapping) else dict.fromkeys(self.texts, self.samples)
+        check_keys("samples", given, self.texts)
+        self.samples = {name: check_integer("samples", given.get(name, _DEFAULT_SAMPLES), 1) for name in self.texts}
+        tasks: Any = self.tasks if isinstance(self.tasks, list | tuple) else [self.tasks]
+        self.tasks = [task if isinstance(task, Task) else Task(task) for task in tasks]
+        for name, minimum in (("length", 2), ("timed_tokens", 1), ("seed", 0)):
+            check_integer(name, getattr(self, name), minimum)
+        if self.batch_size is not None:
+            check_integer("batch_size", self.batch_size, 1)
+        for name in ("run_code", "speed"):
+            if not isinstance(getattr(self, name), bool):
+                raise PruningError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+    @property
+    def has_quality(self) -> bool:
+        return bool(self.texts or self.tasks or self.labelled is not None)
+
+
+class Baseline:
+    """The unpruned model's results, measured or read from the cache. It does not keep the model.
+
+    Args:
+        model: The unpruned model. It may be pruned in place afterwards.
+        evaluation: What to measure. All its data is read and checked before the model runs.
+        tokenizer: Or the image processor. Default: the tokenizer saved with the model.
+    """
+
+    def __init__(self, model: Any, evaluation: Evaluation, tokenizer: Any = None) -> None:
+        self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
+        chunks = self._read_data(model, tokenizer)
+        key = model_key(model)
+        self._references = {name: Reference(model, ids, self.cache, key) for name, ids in chunks.items()}
+        self._chunk_counts = {name: len(ids) for name, ids in chunks.items()}
+        self._scores = [self._task_scores(run, model, key) for run in self._tasks]
+        if self._labelled:
+            self._classes, count = classification.predict(model, key, self._labelled, self.cache)
+            names = getattr(getattr(model, "config", None), "id2label", None) or {}
+            self._class_names = [str(names.get(n, n)).removeprefix("LABEL_") for n in range(count)]
+        self._generates = is_causal_lm(without_adapters(model))
+        self._timed = self._timed_batch(model, chunks) if evaluation.speed else None
+        self._costs = self._measure_costs({"before": model})["before"]
+
+    def _read_data(self, model: Any, tokenizer: Any) -> dict[str, list[torch.Tensor]]:
+        settings: Any = self.evaluation
+        if settings.texts:
+            check_language_model(model)
+        if settings.tasks and not (hasattr(model, "can_generate") and model.can_generate()):
+            raise PruningError(f"Tasks need a model that generates text, not a {type(model).__name__}.")
+        self._tokenizer = resolve_tokenizer(model, tokenizer) if settings.tasks else tokenizer
+        with seeded_as_lm_eval():
+            self._tasks = [
+                TaskRun(task, load_task(task, settings.run_code, settings.local_data), settings.seed)
+                for task in settings.tasks
+            ]
+        titles = [run.title for run in self._tasks]
+        if len(set(titles)) < len(titles):
+            raise PruningError(f"Each task can be given once, and these are {titles}.")
+        data, options = settings.labelled, {"length": settings.length, "seed": settings.seed}
+        self._labelled = (
+            [] if data is None else classification.read_labelled(model, data, tokenizer, settings.batch_size)
+        )
+        return {
+            name: domain_chunks(
+                model,
+                text,
+                self._tokenizer,
+                self.cache,
+                settings.local_data,
+                {**options, "samples": settings.samples[name]},
+            )
+            for name, text in settings.texts.items()
+        }
+
+    def _task_scores(self, run: TaskRun, model: Any, key: str) -> Any:
+        return run.scores(model, key, self._tokenizer, self.cache, self.evaluation.batch_size)
+
+    def _timed_batch(self, model: Any, chunks: Mapping[str, list[torch.Tensor]]) -> Batch | None:
+        """Real inputs if there are any, for what a mixture of experts costs depends on its routing."""
+        if not self._generates:
+            return self._labelled[0][0] if self._labelled else None
+        length = min(self.evaluation.timed_tokens, context_length(without_adapters(model)))
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(model.get_input_embeddings().num_embeddings, (length,), generator=generator)
+        return Batch({"input_ids": next(iter(chunks.values()), [ids])[0][None, :length]}, [0])
+
+    def _measure_costs(self, models: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+        running = costs.running_costs(models, self._timed, self._generates) if self._timed else {}
+        return {name: {**costs.sizes(model), **running.get(name, {})} for name, model in models.items()}
+
+    def metric_names(self) -> list[tuple[str, str]]:
+        """The data and the name of each metric that `compare` will give."""
+        names = [(domain, name) for domain in self._references for name in ("kl", "loss", "perplexity")]
+        names += [(self.evaluation.labelled_name, name) for name in classification.NAMES if self._labelled]
+        pairs = zip(self._tasks, self._scores, strict=True)
+        return names + [(m.dataset, m.name) for run, scores in pairs for m in run.metrics(scores, scores)]
+
+    def compare(self, model: Any, beside: Any = None) -> Results:
+        """Measure a pruned model. With the unpruned one as `beside`, the two are timed in turns."""
+        key = model_key(model)
+        metrics = [metric for name in self._references for metric in self._text_metrics(name, model, key)]
+        for run, before in zip(self._tasks, self._scores, strict=True):
+            metrics += run.metrics(before, self._task_scores(run, model, key))
+        confusion: dict[str, list[Any]] = {}
+        if self._labelled:
+            after, _ = classification.predict(model, key, self._labelled, self.cache)
+            about = {"dataset": self.evaluation.labelled_name, "examples": f"{len(after):,}", "kind": "classification"}
+            found, confusion = classification.compare_classes(
+                self._labelled, self._classes, after, self._class_names, **about
+            )
+            metrics += found
+        measured = self._measure_costs({"after": model, **({} if beside is None else {"before": beside})})
+        old = measured.get("before", self._costs)
+        return Results(
+            metrics=metrics,
+            costs={name: (old[name], value) for name, value in measured["after"].items()},
+            confusion=confusion,
+            timing=costs.describe_timing(model, self._timed, self._generates) if self._timed else None,
+            model=fingerprint(model),
+        )
+
+    def _text_metrics(self, name: str, model: Any, key: str) -> list[Metric]:
+        comparison = self._references[name].compare(model, key)
+        source, *others = name_data(self.evaluation.texts[name])
+        is_hub = source["hub"] and not others
+        origin = f" of {source['split']}{', local copy' * bool(self.evaluation.local_data)}" if is_hub else ""
+        examples = f"{self._chunk_counts[name]:,} chunks{origin}, {comparison.tokens:,} tokens"
+        return comparison.metrics(dataset=name, examples=examples, hub_id=source["name"] if is_hub else None)

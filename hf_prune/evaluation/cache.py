@@ -1,0 +1,89 @@
+"""Results on disk, under keys that cover all that went into them. An entry is there whole or not at all."""
+
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ..checkpoint.record import KEY
+from ..runtime.running import input_device
+
+#: Raise it when a change here makes older entries wrong.
+_VERSION = 1
+_NOT_IN_KEY = {KEY, "training", "name_or_path", "_name_or_path", "architectures", "hf_device_map"}
+
+
+class Cache:
+    """`location` is a folder; True, for hf_prune's in the Hugging Face cache; or False, for a temporary one."""
+
+    def __init__(self, location: str | os.PathLike[str] | bool = True) -> None:
+        from huggingface_hub import cached_assets_path
+
+        if location is False:
+            self._temporary = tempfile.TemporaryDirectory(prefix="hf_prune-cache-")
+            location = self._temporary.name
+        self.folder = cached_assets_path("hf_prune") if location is True else Path(location).expanduser()
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def path(self, key: Any, suffix: str = "") -> Path:
+        return self.folder / (digest(_VERSION, key) + suffix)
+
+    def tensors(self, key: Any, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The entry, computed first if it is not there."""
+        file = self.path(key, ".safetensors")
+        if not file.exists():
+            tensors = {name: tensor.cpu().contiguous() for name, tensor in compute().items()}
+            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as staging:
+                save_file(tensors, Path(staging, file.name))
+                Path(staging, file.name).replace(file)
+        return load_file(file)
+
+
+def digest(*parts: Any) -> str:
+    """A digest of tensors, to the last bit, and plain data, nested in any way."""
+    import xxhash
+
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return sorted(map(str, value)) if isinstance(value, set) else str(value)
+        if value.is_meta or type(value) not in (Tensor, nn.Parameter):  # its values are elsewhere
+            return uuid.uuid4().hex
+        bits = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(bits.data)
+
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=stand_in).encode())
+
+
+def model_key(model: Any) -> str:
+    """Covers every weight, the configs, each module's plain settings, the kind of device and the libraries."""
+
+    def settings(values: dict[str, Any]) -> str:
+        return repr(sorted((key, repr(value)) for key, value in values.items() if key not in _NOT_IN_KEY))
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return bool(value) and all(map(is_plain, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, int | float | str)
+
+    configs: list[Any] = [getattr(model, name, None) for name in ("config", "generation_config")]
+    return digest(
+        [*model.named_parameters(), *model.named_buffers()],
+        [settings(config.to_dict()) for config in configs if hasattr(config, "to_dict")],
+        [(type(m).__name__, settings({k: v for k, v in vars(m).items() if is_plain(v)})) for m in model.modules()],
+        (input_device(model).type, torch.__version__, transformers.__version__),
+    )
+
+
+def tokenizer_key(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"vocabulary": sorted(tokenizer.get_vocab().items())}
+    last_call = {"padding": None, "truncation": None}
+    return digest({**rules, **last_call}, tokenizer.special_tokens_map, tokenizer.chat_template)

@@ -1,0 +1,52 @@
+"""One calibration for several configs, kept in the cache."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..calibration.batches import describe_batches
+from ..calibration.collect import collect
+from ..calibration.statistics import Statistics, as_statistics, fingerprint
+from ..config import PruningConfig
+from ..errors import PruningError
+from ..methods.during_training import TrainingConfig
+from ..oneshot import OneShot
+from .cache import Cache, model_key
+
+_DRAW = ("calibration_samples", "calibration_length", "seed")
+
+
+def calibrate_for_all(
+    model: nn.Module, configs: Sequence[PruningConfig], calibration: Any, tokenizer: Any
+) -> Callable[[Cache], Statistics | None]:
+    """Refuse now any config or data that would fail. The function that is returned does the long work."""
+    for config in configs:
+        if isinstance(config, TrainingConfig):
+            raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe that trains.")
+    saved = as_statistics(calibration)
+    shots = [OneShot(model, config, saved or calibration, tokenizer) for config in configs]
+    needy = [shot for shot in shots if shot.for_scores or shot.for_refit]
+    if saved or not needy:
+        return lambda cache: saved
+    if len({tuple(getattr(shot.config, key) for key in _DRAW) for shot in needy}) > 1:
+        raise PruningError(f"Configs that share one calibration must agree in {', '.join(_DRAW)}.")
+    needy[0].check_data()
+    return functools.partial(_statistics, needy)
+
+
+def _statistics(shots: Sequence[OneShot], cache: Cache) -> Statistics:
+    first, targets, names = shots[0], {}, dict[str, set[str]]()
+    for shot in shots:
+        for target, wanted in (*shot.for_scores.items(), *shot.for_refit.items()):
+            targets[target.name] = target
+            names.setdefault(target.name, set()).update(wanted)
+    key = ("statistics", model_key(first.model), [batch.inputs for batch in first.batches], names, first.config.seed)
+    file = cache.path(key, ".safetensors")
+    if not file.exists():
+        sums = collect(first.model, {targets[name]: names[name] for name in names}, first.batches, first.config.seed)
+        Statistics(sums, fingerprint(first.model)).save_pretrained(file)
+    statistics = Statistics.from_pretrained(file)
+    statistics.data = describe_batches(first.batches, first.calibration)
+    return statistics

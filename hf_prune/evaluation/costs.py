@@ -1,0 +1,75 @@
+"""What a model costs to store and to run."""
+
+import functools
+import platform
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from ..calibration.batches import Batch
+from ..report import pruning_report
+from ..runtime.running import eval_mode, input_device
+from .memory import peak_bytes
+from .speed import decode, median_seconds
+
+_NEW_TOKENS = 32
+#: Rounds of timing: as many as fit this many seconds, within these bounds.
+_SECONDS, _FEWEST, _MOST = 1.0, 3, 101
+
+
+def sizes(model: Any) -> dict[str, float]:
+    report = pruning_report(model)
+    return {
+        "bytes": report.bytes_after,
+        "parameters": report.parameters_after,
+        "active_parameters": report.active_parameters_after,
+    }
+
+
+def running_costs(models: Mapping[str, Any], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:
+    """Time each model, in turns and as users run it, on the batch and in decoding."""
+
+    @torch.no_grad()
+    def forward(model: Any) -> None:
+        with eval_mode(model):
+            batch.run(model)
+
+    forwards = {name: functools.partial(forward, model) for name, model in models.items()}
+    start = time.perf_counter()
+    costs: dict[str, dict[str, float]] = {n: {"peak_bytes": peak_bytes(models[n], run)} for n, run in forwards.items()}
+    spent = time.perf_counter() - start  # counting tensors slows a quick model most, so such a one is timed again
+    seconds = sum(median_seconds(forwards, 1).values()) if spent < _SECONDS else spent
+    rounds = min(max(int(_SECONDS / seconds), _FEWEST), _MOST)
+    for name, seconds in median_seconds(forwards, rounds).items():
+        costs[name]["latency"] = seconds
+        if "input_ids" in batch.inputs:
+            costs[name]["prefill"] = batch.inputs["input_ids"].numel() / seconds
+    if generates:
+        prompt = batch.inputs["input_ids"][:1, :1]
+        runs = {name: functools.partial(decode, model, prompt, _NEW_TOKENS) for name, model in models.items()}
+        for name, seconds in median_seconds(runs, _FEWEST).items():  # the median drops a first run that compiled
+            costs[name]["decode"] = _NEW_TOKENS / seconds
+    return costs
+
+
+def describe_timing(model: Any, batch: Batch, generates: bool) -> str:
+    shape = " x ".join(map(str, next(iter(batch.inputs.values())).shape))
+    unit = "tokens" if "input_ids" in batch.inputs else "values"
+    decoding = f"; decode is {_NEW_TOKENS} tokens at batch 1" * generates
+    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    return (
+        f"Latency and peak memory are for one forward pass over {shape} {unit}{decoding}. "
+        f"Times are medians, in {dtype} on {hardware(input_device(model))}."
+    )
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        cpu = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        name = f"{cpu} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    else:
+        name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    return f"{name}, with torch {torch.__version__} and transformers {transformers.__version__}"

@@ -1,0 +1,53 @@
+"""The texts to evaluate on: their names, and their chunks, which are cached."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..calibration.batches import context_length, resolve_tokenizer
+from ..calibration.naming import name_data
+from ..calibration.sources import BUILT_IN, TextSource, located, unexpanded_mix
+from .cache import Cache, tokenizer_key
+from .language import text_chunks
+
+
+def named_texts(texts: Any) -> dict[str, Any]:
+    """A mapping of names to texts as it is; anything else, a mix by weights included, as one domain."""
+    if texts is None:
+        return {}
+    if type(texts) is dict and not any(isinstance(value, int | float) for value in texts.values()):
+        return {str(name): text for name, text in texts.items()}
+    return {" + ".join(source["name"] for source in name_data(texts)): texts}
+
+
+def domain_chunks(
+    model: Any, text: Any, tokenizer: Any, cache: Cache, local_data: Any, settings: Mapping[str, int]
+) -> list[Tensor]:
+    """`settings` are `samples`, `length` and `seed`. Text on the Hub is read once, and a file again if it changes."""
+    if isinstance(text, Tensor) or (isinstance(text, list) and text and isinstance(text[0], Tensor)):
+        return list(text)
+    sources, tokenizer = (
+        [located(source, local_data) for source in unexpanded_mix(text)],
+        resolve_tokenizer(model, tokenizer),
+    )
+
+    def draw() -> dict[str, Tensor]:
+        return {str(index): chunk for index, chunk in enumerate(text_chunks(model, sources, tokenizer, **settings))}
+
+    if all(isinstance(source.data, str | os.PathLike) and source.data not in BUILT_IN for source in sources):
+        key = ("chunks", list(map(_source_key, sources)), settings, context_length(model), tokenizer_key(tokenizer))
+        chunks = cache.tensors(key, draw)
+    else:
+        chunks = draw()
+    return [chunks[str(index)].clone() for index in range(len(chunks))]
+
+
+def _source_key(source: TextSource) -> Any:
+    path = Path(source.data).expanduser()
+    files = [file for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+    stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    return dataclasses.asdict(source), stamps

@@ -1,0 +1,64 @@
+"""A model in memory as lm-eval sees it. Importing this imports lm-eval."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from transformers.utils import logging
+
+from . import shared_prefixes
+
+#: Settings of a generation config that have no effect on greedy decoding of a set number of tokens.
+_HARMLESS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"),
+    *("max_length", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+    *("transformers_version", "_from_model_config"),
+)
+
+
+class SharingLM(HFLM):
+    """Gives `HFLM`'s answers, computing once what the requests have in common."""
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        pairs = [((context + rest)[-(self.max_length + 1) : -1], rest) for _, context, rest in requests]
+        return self._collect("loglikelihood", [key for key, *_ in requests], shared_prefixes.score(self.model, pairs))
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        options = [normalize_gen_kwargs(request.args[1], self.max_gen_toks) for request in requests]
+        config = self.model.generation_config
+        is_plain = config.to_diff_dict().keys() <= set(_HARMLESS) and all(
+            not o["do_sample"] and o.keys() <= {"until", "max_gen_toks", *_HARMLESS[3:8]} for o in options
+        )
+        if not is_plain or max(o["max_gen_toks"] for o in options) >= self.max_length:
+            return super().generate_until(requests, disable_tqdm)
+        eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
+        stops = [handle_stop_sequences(o["until"], eos=eos) for o in options]
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        prompts = [
+            self.tok_batch_encode([request.args[0]], left_truncate_len=self.max_length - o["max_gen_toks"])[0][
+                0
+            ].tolist()
+            for request, o in zip(requests, options, strict=True)
+        ]
+
+        def is_done(index: int, tokens: list[int]) -> bool:
+            if tokens[-1] in ends or len(tokens) >= options[index]["max_gen_toks"]:
+                return True
+            tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in stops[index]) - 2 :])
+            return any(stop and stop in tail for stop in stops[index])
+
+        answers = (
+            (index, postprocess_generated_text(self.tok_decode(tokens), stops[index], None))
+            for index, tokens in shared_prefixes.generate(self.model, prompts, is_done)
+        )
+        return self._collect("generate_until", [request.args for request in requests], answers)
+
+    def _collect(self, kind: str, keys: Sequence[Any], answers: Iterable[tuple[int, Any]]) -> list[Any]:
+        """Put the answers in order, and each in the cache as it comes."""
+        ordered: list[Any] = [None] * len(keys)
+        for index, answer in logging.tqdm(answers, total=len(keys), desc="Answering", leave=False):
+            ordered[index] = answer
+            if keys[index] is not None:
+                self.cache_hook.add_partial(kind, keys[index], answer)
+        return ordered

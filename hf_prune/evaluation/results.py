@@ -1,0 +1,149 @@
+"""What an evaluation found: as data, as tables and as a file."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from ..config import FORMAT_VERSION, check_format_version
+from ..errors import PruningError
+from ..tables import format_bytes, format_table
+
+RESULTS_NAME = "evaluation.json"
+QUALITY_HEADER = ("data", "metric", "unpruned", "pruned", "change", "95% interval", "examples")
+COST_HEADER = ("", "unpruned", "pruned", "ratio")
+#: For each cost, its label and its format.
+COSTS = {
+    "bytes": ("stored", format_bytes),
+    "parameters": ("parameters", "{:,.0f}".format),
+    "active_parameters": ("active parameters", "{:,.0f}".format),
+    "peak_bytes": ("peak memory", format_bytes),
+    "latency": ("latency", lambda seconds: f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"),
+    "prefill": ("prefill", "{:,.1f} tokens/s".format),
+    "decode": ("decode", "{:,.1f} tokens/s".format),
+}
+
+
+@dataclass(kw_only=True)
+class Metric:
+    """One figure, for the unpruned and the pruned model on the same examples."""
+
+    dataset: str
+    name: str
+    before: float
+    after: float
+    #: The 95% interval of `after - before`, or None if there were too few examples.
+    interval: tuple[float, float] | None
+    #: Which examples, in words.
+    examples: str
+    higher_is_better: bool
+    #: "text", "classification", "choice" for a task scored by likelihood, or "generation".
+    kind: str
+    hub_id: str | None = None
+
+    @property
+    def is_share(self) -> bool:
+        return self.higher_is_better and 0 <= min(self.before, self.after) <= max(self.before, self.after) <= 1
+
+    @property
+    def harm(self) -> float:
+        """How much worse the pruned model is: as a share for perplexity, else in the metric's own units."""
+        if self.name == "perplexity":
+            return self.after / self.before - 1
+        return self.before - self.after if self.higher_is_better else self.after - self.before
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether the whole interval is on the bad side of no change."""
+        return self.interval is not None and (self.interval[1] < 0 if self.higher_is_better else self.interval[0] > 0)
+
+    def show(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_share else f"{value:,.{self._digits}f}"
+
+    def show_change(self, value: float) -> str:
+        return f"{100 * value:+.1f}" if self.is_share else f"{value:+,.{self._digits}f}"
+
+    def margin(self) -> str:
+        return f" ±{self.show_change((self.interval[1] - self.interval[0]) / 2)[1:]}" if self.interval else ""
+
+    @property
+    def _digits(self) -> int:
+        return 2 if self.name == "perplexity" else 3
+
+    def row(self) -> list[str]:
+        change = self.show_change(self.after - self.before) + " points" * self.is_share
+        interval = " to ".join(map(self.show_change, self.interval)) if self.interval else "too few examples"
+        return [self.dataset, self.name, self.show(self.before), self.show(self.after), change, interval, self.examples]
+
+
+@dataclass(kw_only=True)
+class Results:
+    """`print` it for tables. `results["wiki", "kl"]` is one of its metrics."""
+
+    metrics: list[Metric]
+    #: For each of `COSTS` that was measured, its values before and after.
+    costs: dict[str, tuple[float, float]]
+    #: The `labels`, and the counts `before` and `after`, with a row for each true class.
+    confusion: dict[str, list[Any]] = field(default_factory=dict)
+    #: What was timed, and on what.
+    timing: str | None = None
+    #: The fingerprint of the pruned model.
+    model: str
+
+    def __getitem__(self, key: tuple[str, str]) -> Metric:
+        return {(metric.dataset, metric.name): metric for metric in self.metrics}[key]
+
+    def headline_metrics(self) -> list[Metric]:
+        """KL for each text, accuracy for a classifier, and all that a task gives."""
+        return [m for m in self.metrics if m.kind not in ("text", "classification") or m.name in ("kl", "accuracy")]
+
+    @property
+    def retained(self) -> float | None:
+        """The lowest share of any score that is left or, with only text, of the inverse perplexity."""
+        scores = [m.after / m.before for m in self.headline_metrics() if m.is_share and m.before]
+        return min(scores or [m.before / m.after for m in self.metrics if m.name == "perplexity"], default=None)
+
+    @property
+    def speed_up(self) -> float | None:
+        """In decoding, for a model that generates, or else in latency."""
+        if "decode" in self.costs:
+            return self.costs["decode"][1] / self.costs["decode"][0]
+        return self.costs["latency"][0] / self.costs["latency"][1] if "latency" in self.costs else None
+
+    @property
+    def efficiency(self) -> float | None:
+        """The efficiency coefficient: quality retained times speed-up."""
+        return None if self.retained is None or self.speed_up is None else self.retained * self.speed_up
+
+    def cost_rows(self) -> list[list[str]]:
+        return [
+            [label, *map(show, self.costs[name]), f"{self.costs[name][1] / self.costs[name][0]:.2f}x"]
+            for name, (label, show) in COSTS.items()
+            if name in self.costs
+        ]
+
+    def __str__(self) -> str:
+        quality = [format_table(QUALITY_HEADER, [metric.row() for metric in self.metrics])] if self.metrics else []
+        return "\n\n".join([*quality, format_table(COST_HEADER, self.cost_rows()), *filter(None, [self.timing])])
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.to_dict()}, indent=1) + "\n"
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, RESULTS_NAME).write_text(text, encoding="utf-8")
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str]) -> Self:
+        file = Path(folder, RESULTS_NAME)
+        try:
+            values = dict(json.loads(file.read_bytes()))
+            check_format_version(values, str(file))
+            del values["format_version"]
+            metrics = [Metric(**{**m, "interval": m["interval"] and tuple(m["interval"])}) for m in values["metrics"]]
+            return cls(**{**values, "metrics": metrics, "costs": {k: tuple(v) for k, v in values["costs"].items()}})
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise PruningError(f"Cannot read {file} as results: {error}") from error

@@ -1,0 +1,190 @@
+"""Methods times sparsities, from one calibration."""
+
+import copy
+import dataclasses
+import gc
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.utils import logging
+
+from ..api import apply_pruning
+from ..config import FORMAT_VERSION, PruningConfig, check_number
+from ..errors import PruningError, suggest
+from ..methods import RandomConfig
+from ..report import pruning_report
+from ..tables import format_bytes, format_table, markdown_table, markdown_text
+from .baseline import Baseline, Evaluation
+from .calibrating import calibrate_for_all
+from .results import Results
+
+_LIKE_THE_FIRST = (
+    "structure",
+    "group_size",
+    "min_units",
+    "scope",
+    "layout",
+    "target_modules",
+    "exclude_modules",
+    "seed",
+)
+
+
+@dataclass
+class Point:
+    method: str
+    config: dict[str, Any]
+    #: The sparsity that was achieved.
+    sparsity: float
+    results: Results
+    #: For each layer of experts, the share of each expert that was kept.
+    kept: list[list[float]]
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} at {100 * self.config['sparsity']:g}%"
+
+
+@dataclass
+class Sweep:
+    """`print` it for a table."""
+
+    points: list[Point]
+    budget: dict[str, float]
+
+    @property
+    def best(self) -> Point | None:
+        """The smallest model within the budget. Of two of one size, the sparser, and then the less harmed."""
+
+        def harms(point: Point) -> Iterator[tuple[float, float]]:
+            for key, limit in self.budget.items():
+                yield from ((m.harm, limit) for m in point.results.metrics if _matches(key, m.dataset, m.name))
+
+        def rank(point: Point) -> tuple[float, ...]:
+            return point.results.costs["bytes"][1], -round(point.sparsity, 3), sum(harm for harm, _ in harms(point))
+
+        within = [point for point in self.points if all(harm <= limit + 1e-12 for harm, limit in harms(point))]
+        return min(within, key=rank, default=None) if self.budget else None
+
+    def verdict(self) -> str:
+        limits = ", ".join(f"{key} {limit:g}" for key, limit in self.budget.items())
+        if self.best is None:
+            return f"No model is within the budget ({limits})." if limits else "No quality budget was given."
+        size = format_bytes(self.best.results.costs["bytes"][1])
+        return f"The smallest model within the budget ({limits}) is {self.best.label}: {size}."
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        def figures(results: Results, side: int) -> list[str]:
+            quality = [m.show((m.before, m.after)[side]) + m.margin() * side for m in results.headline_metrics()]
+            ratios = [
+                f"{value:.2f}" if side else "1.00"
+                for value in (results.speed_up, results.efficiency)
+                if value is not None
+            ]
+            active = f"{results.costs['active_parameters'][side]:,}"
+            return [format_bytes(results.costs["bytes"][side]), active, *quality, *ratios]
+
+        first = self.points[0].results
+        ratios = [
+            n for n, value in (("speed-up", first.speed_up), ("efficiency", first.efficiency)) if value is not None
+        ]
+        quality = [f"{metric.dataset} {metric.name}" for metric in first.headline_metrics()]
+        rows = [[point.method, f"{point.sparsity:.1%}", *figures(point.results, 1)] for point in self.points]
+        header = ["method", "sparsity", "stored", "active parameters", *quality, *ratios]
+        return header, [["unpruned", "", *figures(first, 0)], *rows]
+
+    def __str__(self) -> str:
+        return f"{format_table(*self.table())}\n\n{self.verdict()}"
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write results.json, results.md and the plots."""
+        from .sweep_plots import plot_sweep
+
+        folder, first = Path(folder), self.points[0].results
+        folder.mkdir(parents=True, exist_ok=True)
+        values = {"format_version": FORMAT_VERSION, "best": self.best and self.best.label, **dataclasses.asdict(self)}
+        (folder / "results.json").write_text(json.dumps(values) + "\n", encoding="utf-8")
+        examples = "; ".join(dict.fromkeys(f"{metric.dataset}: {metric.examples}" for metric in first.metrics))
+        notes = f"± is half the 95% interval of the change from the unpruned model. {examples}. {first.timing or ''}"
+        plots = [f"![{name}]({name}.png)" for name in plot_sweep(self.points, folder)]
+        parts = [markdown_text(self.verdict()), markdown_table(*self.table()), markdown_text(notes.strip()), *plots]
+        (folder / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _matches(key: str, dataset: str, name: str) -> bool:
+    return key.lower() in (name.lower(), name.lower().partition(",")[0], f"{dataset}/{name}".lower())
+
+
+def sweep(
+    model: nn.Module | Callable[[], nn.Module],
+    methods: Sequence[str | PruningConfig] | Mapping[str, PruningConfig],
+    sparsities: Sequence[float],
+    evaluation: Evaluation,
+    calibration: Any = None,
+    tokenizer: Any = None,
+    budget: Mapping[str, float] | None = None,
+) -> Sweep:
+    """Prune and measure a copy of the model for each method and sparsity, and for a random control.
+
+    Args:
+        model: The unpruned model, which is left as it is; or a function that loads it, to hold one model at a time.
+        methods: Names or configs, or configs by the names to show. Their own sparsity is replaced.
+        budget: For a metric, such as "kl" or "wiki/kl", how much worse it may get.
+    """
+    grid = _grid(methods, sparsities)
+    limits = {str(key): check_number(f"The budget for {key}", limit, 0) for key, limit in (budget or {}).items()}
+    if not evaluation.has_quality:
+        raise PruningError("A sweep needs something to measure quality on: texts, tasks or labelled data.")
+    beside = model if isinstance(model, nn.Module) else None
+    original = model() if beside is None else beside
+    statistics = calibrate_for_all(original, [config for _, config in grid], calibration, tokenizer)
+    baseline = Baseline(original, evaluation, tokenizer)
+    names = baseline.metric_names()
+    for key in limits:
+        if not any(_matches(key, *pair) for pair in names):
+            known = sorted({name for _, name in names})
+            raise PruningError(f"The budget names {key!r}, and the metrics are {known}.{suggest(key, known)}")
+    sums = statistics(baseline.cache)
+    del original, statistics
+
+    def measure(name: str, config: PruningConfig) -> Point:
+        pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
+        report = pruning_report(pruned)
+        return Point(name, config.to_dict(), report.sparsity, baseline.compare(pruned, beside), kept_shares(report))
+
+    points = []
+    for name, config in logging.tqdm(grid, desc="Sweeping"):
+        gc.collect()  # a model with hooks is in reference cycles
+        points.append(measure(name, config))
+    return Sweep(points, limits)
+
+
+def kept_shares(report: Any) -> list[list[float]]:
+    """For each layer of experts, the share of each expert that is left."""
+    layers = [row for row in report.layers if len(row.widths or ()) > 1]
+    return [[round(width * len(row.widths) / row.size, 3) for width in row.widths] for row in layers]
+
+
+def _grid(methods: Any, sparsities: Sequence[float]) -> list[tuple[str, PruningConfig]]:
+    if not (isinstance(sparsities, list | tuple) and sparsities and methods) or isinstance(methods, str):
+        raise PruningError("A sweep needs a list of methods and a list of sparsities, with at least one of each.")
+    if not isinstance(methods, Mapping):
+        configs = [PruningConfig.from_dict({"method": m, "sparsity": 0}) if isinstance(m, str) else m for m in methods]
+        methods = {config.method: config for config in configs}
+        if len(methods) < len(configs):
+            raise PruningError("To sweep one method with several settings, pass a dict that names each config.")
+    named = {str(name): config for name, config in methods.items()}
+    if not any(isinstance(config, RandomConfig) for config in named.values()):
+        first = next(iter(named.values()))
+        named["random control" if "random" in named else "random"] = RandomConfig(
+            sparsity=first.sparsity, **{key: getattr(first, key) for key in _LIKE_THE_FIRST}
+        )
+    grid = [(name, dataclasses.replace(config, sparsity=s)) for name, config in named.items() for s in sparsities]
+    return sorted(
+        {(n, c.sparsity): (n, c) for n, c in grid}.values(), key=lambda p: (list(named).index(p[0]), p[1].sparsity)
+    )

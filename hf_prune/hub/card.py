@@ -1,0 +1,172 @@
+"""Writing a model card: our section and metadata, around whatever its author has written."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..calibration.sources import is_hub_id
+from ..calibration.statistics import fingerprint
+from ..checkpoint.record import new_record, read_record
+from ..errors import PruningError
+from ..evaluation import plots
+from ..evaluation.results import RESULTS_NAME, Results
+from ..evaluation.sweeps import kept_shares
+from ..report import pruning_report
+from .card_text import card_text
+from .loading_snippet import head_of
+
+CARD_NAME = "README.md"
+TAGS = ("hf_prune", "pruned")
+PLOTS = {
+    "pruning-changes.png": "The change in each score",
+    "pruning-confusion.png": "Confusion matrices",
+    "pruning-experts.png": "What is left of each expert",
+    "pruning-gates.png": "The final gates",
+}
+_START, _END = "<!-- hf_prune: start. This section is generated. -->", "<!-- hf_prune: end -->"
+_SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
+_OURS = {"measured_with": "hf_prune"}
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def write_card(
+    model: Any, folder: str | os.PathLike[str], results: Results | None = None, name: str | None = None
+) -> Any:
+    """Write README.md and its plots into the model's folder, and return the `ModelCard`.
+
+    Args:
+        results: What `Baseline.compare` gave for this model. They are saved beside the card. Default: those saved
+            there before, if they are of these weights.
+        name: What the snippet loads. Default: the folder's name.
+    """
+    folder = Path(folder).expanduser()
+    results = matching_results(model, results, folder)
+    card = build_card(model, name or folder.resolve().name, results, read_card(folder / CARD_NAME), folder, folder)
+    card.save(folder / CARD_NAME)
+    return card
+
+
+def check_publishable(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise PruningError(f"Cards need a transformers model, not a {type(model).__name__}. Merge any adapters first.")
+    if read_record(model) is None:
+        raise PruningError("This model has not been pruned.")
+
+
+def matching_results(model: Any, results: Results | None, folder: Path | None) -> Results | None:
+    """The given results, which must be this model's, or else the folder's if they are."""
+    check_publishable(model)
+    if results is not None and results.model != fingerprint(model):
+        raise PruningError("These results are of another model, or of this one with other weights. Measure it again.")
+    if results is None and folder is not None and (folder / RESULTS_NAME).exists():
+        saved = Results.from_pretrained(folder)
+        return saved if saved.model == fingerprint(model) else None
+    return results
+
+
+def read_card(path: Path) -> Any:
+    """The card in a file, or None if there is no file."""
+    import yaml
+    from huggingface_hub import ModelCard
+
+    try:
+        return ModelCard.load(path) if path.is_file() else None
+    except (ValueError, yaml.YAMLError) as error:
+        raise PruningError(f"Cannot read the card {path}: {error}") from error
+
+
+def authors_text(card: Any) -> str:
+    return _SECTION.sub("", card.text).strip() if card else ""
+
+
+def build_card(model: Any, name: str, results: Results | None, card: Any, saved: Path, output: Path) -> Any:
+    """Update a card, or make one, for the model that is in `saved`. Plots and results are written to `output`."""
+    from huggingface_hub import ModelCard
+
+    card = card or ModelCard("---\n{}\n---\n")
+    output.mkdir(parents=True, exist_ok=True)
+    _update_metadata(card.data, model, name, results)
+    extras = {"plots": {file: PLOTS[file] for file in _draw(model, results, output)}, "processor": _processor(saved)}
+    if results:
+        results.save_pretrained(output)
+    licence = card.data.license_name or card.data.license
+    section = f"{_START}\n\n{card_text(model, name, results, licence, extras)}\n\n{_END}"
+    line_end = "\r\n" if "\r\n" in card.text else "\n"
+    section = section.replace("\n", line_end)
+    if _SECTION.search(card.text):
+        card.text = _SECTION.sub(lambda _: section, card.text, count=1)
+    else:
+        card.text = line_end + section + line_end + card.text
+    return card
+
+
+def _processor(folder: Path) -> str | None:
+    if any(folder.glob("*processor_config.json")):
+        return "AutoProcessor"
+    return "AutoTokenizer" if (folder / "tokenizer_config.json").exists() else None
+
+
+def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
+    changes, confusion, experts, gates = PLOTS
+    for file in PLOTS:
+        (folder / file).unlink(missing_ok=True)
+    if results and any(metric.is_share or metric.name == "kl" for metric in results.metrics):
+        plots.plot_changes(results, folder / changes)
+        yield changes
+    if results and results.confusion:
+        plots.plot_confusion(results.confusion, folder / confusion)
+        yield confusion
+    if kept := kept_shares(pruning_report(model)):
+        plots.plot_kept(kept, folder / experts)
+        yield experts
+    if histogram := new_record(model).get("gate_histogram"):
+        plots.plot_gate_histograms({PLOTS[gates]: histogram}, folder / gates)
+        yield gates
+
+
+def _update_metadata(data: Any, model: Any, name: str, results: Results | None) -> None:
+    from huggingface_hub import EvalResult
+
+    base, task = new_record(model).get("base_model"), head_of(model)[1]
+    data.tags = list(dict.fromkeys([*(data.tags or ()), *TAGS]))
+    data.library_name = data.library_name or "transformers"
+    data.pipeline_tag = data.pipeline_tag or task
+    data.base_model = data.base_model or base
+    if not data.license:
+        for key, value in _licence(model.config.name_or_path, base).items():
+            setattr(data, key, value)
+    data.eval_results = [
+        *(result for result in data.eval_results or () if not _OURS.items() <= (result.metric_args or {}).items()),
+        *(
+            EvalResult(
+                task_type=task or "other",
+                dataset_type=metric.hub_id or "custom",
+                dataset_name=metric.dataset,
+                dataset_config=metric.dataset,  # or the Hub's client would merge the results that share a type
+                metric_type=metric.name.partition(",")[0].replace(" ", "_").lower(),
+                metric_name=metric.name,
+                metric_value=round(float(metric.after), 6),
+                metric_args={**_OURS, "unpruned": round(float(metric.before), 6), "examples": metric.examples},
+            )
+            for metric in (results.metrics if results else ())
+        ),
+    ] or None
+    data.model_name = (data.model_name or name.rpartition("/")[2]) if data.eval_results else None
+
+
+def _licence(origin: str, base: str | None) -> dict[str, str]:
+    """From the card in the folder that the model was loaded from, or else from its base's on the Hub."""
+    from huggingface_hub import ModelCard
+
+    for place in (Path(origin, CARD_NAME) if os.path.isdir(origin) else None, base):
+        if isinstance(place, Path) or (place and is_hub_id(place)):
+            with contextlib.suppress(Exception):  # no card, no network or no access: the card says it was not found
+                data = ModelCard.load(place, ignore_metadata_errors=True).data
+                if data.license:
+                    return {key: data.get(key) for key in _LICENCE_KEYS}
+    return {}

@@ -1,0 +1,125 @@
+"""The prose and tables of a model card."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..checkpoint.record import new_record
+from ..config import PruningConfig
+from ..evaluation.results import COST_HEADER, COSTS, QUALITY_HEADER, Metric, Results
+from ..report import pruning_report
+from ..tables import format_bytes, markdown_table, markdown_text
+from .loading_snippet import loading_section
+
+_ALWAYS_SHOWN = ("method", "sparsity", "structure", "layout", "scope", "seed")
+
+
+def card_text(model: Any, name: str, results: Results | None, licence: str | None, extras: Mapping[str, Any]) -> str:
+    """`extras` has the `plots`, captions by file name, and the class of the `processor` if one is saved."""
+    record, report = new_record(model), pruning_report(model)
+    plots = [f"![{caption}]({file})" for file, caption in extras["plots"].items()]
+    measured = results or Results(metrics=[], costs=_sizes(report), model="")
+    parts = [
+        _summary(model, record, report, licence),
+        "\n".join(f"> - {line}" for line in _warnings(model, measured.metrics)),
+        "## Quality",
+        *_quality(measured.metrics),
+        "## Size and speed",
+        *_costs(measured),
+        "## How it was pruned",
+        *_steps(record),
+        *map(markdown_text, report.notes),
+        *(["## Plots", *plots] if plots else []),
+        "## Loading",
+        loading_section(model, name, extras["processor"]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _sizes(report: Any) -> dict[str, tuple[float, float]]:
+    names = ("bytes", "parameters", "active_parameters")
+    return {name: (getattr(report, f"{name}_before"), getattr(report, f"{name}_after")) for name in names}
+
+
+def _summary(model: Any, record: Mapping[str, Any], report: Any, licence: str | None) -> str:
+    base = record.get("base_model")
+    origin = f"[{markdown_text(base)}](https://huggingface.co/{base})" if base else f"a `{type(model).__name__}`"
+    requested = "No sparsity" if report.requested_sparsity is None else f"{report.requested_sparsity:.1%} sparsity"
+    terms = (
+        f"Its licence is {markdown_text(licence)}." if licence else "Its licence was not found: check it before use."
+    )
+    return (
+        f"This is {origin}, pruned with hf_prune by the method {markdown_text(report.method)}. {requested} was "
+        f"requested. {report.sparsity:.1%} of the targets is gone, which is {report.model_sparsity:.1%} of the whole "
+        f"model, and it takes {format_bytes(report.bytes_after)} in place of {format_bytes(report.bytes_before)}. "
+        + (terms if base or licence else "No licence is stated.")
+    )
+
+
+def _warnings(model: Any, metrics: list[Metric]) -> Iterator[str]:
+    """Every score that fell, the worst first, so that one that held cannot hide them. Then what was not measured."""
+    scores = [m for m in metrics if m.kind != "text" and (m.kind != "classification" or m.name == "accuracy")]
+    for metric in sorted(scores, key=lambda m: -m.harm / abs(m.before or 1)):
+        dataset, name, before, after, change, interval, _ = map(markdown_text, metric.row())
+        line = f"{dataset} ({name}) goes from {before} to {after}: {change}"
+        if metric.is_worse:
+            yield f"**{line}**, with a 95% interval of {interval}."
+        elif metric.harm > 0:
+            yield f"{line}. The 95% interval, {interval}, does not rule out chance, nor a larger loss."
+    if kl := [metric for metric in metrics if metric.name == "kl"]:
+        worst = max(kl, key=lambda metric: metric.after)
+        ppl = next(m for m in metrics if (m.dataset, m.name) == (worst.dataset, "perplexity"))
+        yield (
+            f"Predictions move most on {markdown_text(worst.dataset)}: **KL {worst.after:.3f}** nats per token, and "
+            f"perplexity {ppl.show(ppl.before)} to {ppl.show(ppl.after)}."
+        )
+    if not metrics:
+        yield "**Its quality has not been measured** beside the unpruned model's. Pruning can do great harm."
+    elif scores and not any(metric.harm > 0 for metric in scores):
+        yield "No measured score fell."
+    if metrics and model.can_generate() and not any(metric.kind == "generation" for metric in metrics):
+        yield "**No generated answers were scored.** Arithmetic and code can collapse while other figures hardly move."
+
+
+def _quality(metrics: list[Metric]) -> Iterator[str]:
+    if not metrics:
+        yield "Not measured."
+        return
+    yield markdown_table(QUALITY_HEADER, [m.row() for m in metrics], [m.is_worse and m.kind != "text" for m in metrics])
+    kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." * (metrics[0].kind == "text")
+    yield f"Each interval is that of the change, paired on the same examples.{kl} Nothing else was measured."
+
+
+def _costs(results: Results) -> Iterator[str]:
+    yield markdown_table(COST_HEADER, results.cost_rows())
+    yield markdown_text(results.timing) if results.timing else f"Speed and {COSTS['peak_bytes'][0]} were not measured."
+
+
+def _steps(record: Mapping[str, Any]) -> Iterator[str]:
+    data = {entry["step"]: entry for entry in record.get("calibration", [])}
+    for step, config in enumerate(record["configs"]):
+        shown = {
+            key: value
+            for key, value in config.items()
+            if key in _ALWAYS_SHOWN or value != getattr(PruningConfig, key, None)
+        }
+        if len(record["configs"]) > 1:
+            yield f"Step {step + 1}:"
+        yield markdown_table(("setting", "value"), [(key, _value(value)) for key, value in shown.items()])
+        yield _calibration(data[step]) if step in data else "No calibration data is recorded for it."
+
+
+def _value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _calibration(entry: Mapping[str, Any]) -> str:
+    sources, total = entry["sources"], sum(source["weight"] for source in entry["sources"])
+    names = [
+        source["name"]
+        + (f" {source['split']}" if source["hub"] else "")
+        + (f" ({source['weight'] / total:.0%})" if len(sources) > 1 else "")
+        for source in sources
+    ]
+    tokens = f", {entry['tokens']:,} tokens in all," if entry["tokens"] else ""
+    return f"It was calibrated on {entry['samples']:,} samples{tokens} from {markdown_text(', '.join(names))}."

@@ -1,0 +1,55 @@
+"""The code that loads a model, as its layout and its head require."""
+
+import json
+from typing import Any
+
+import transformers
+
+from ..checkpoint.layout import read_layout
+
+#: For each Auto class, its table of models and the Hub's name for the task.
+_HEADS = {
+    "AutoModelForCausalLM": ("MODEL_FOR_CAUSAL_LM_MAPPING", "text-generation"),
+    "AutoModelForSeq2SeqLM": ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "text-generation"),
+    "AutoModelForImageTextToText": ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "image-text-to-text"),
+    "AutoModelForSequenceClassification": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", "text-classification"),
+    "AutoModelForImageClassification": ("MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING", "image-classification"),
+    "AutoModelForSpeechSeq2Seq": ("MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING", "automatic-speech-recognition"),
+}
+
+
+def head_of(model: Any) -> tuple[str, str | None]:
+    """The class to load the model with, and its task."""
+    remote = getattr(model.config, "auto_map", {}) if _is_remote(model) else {}
+    for auto, (table, task) in _HEADS.items():
+        classes = getattr(transformers, table).get(type(model.config), ())
+        if type(model) in (classes if isinstance(classes, tuple) else (classes,)) or auto in remote:
+            return auto, task
+    return type(model).__name__ if hasattr(transformers, type(model).__name__) else "AutoModel", None
+
+
+def _is_remote(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers_modules")
+
+
+def loading_section(model: Any, name: str, processor: str | None) -> str:
+    """`processor` is the Auto class of the tokenizer or processor that is saved with it."""
+    if read_layout(model) is not None:
+        plugin = "This layout is compact. It needs hf_prune, and without it transformers raises an error."
+    else:
+        plugin = "This architecture is defined in hf_prune." * type(model).__module__.startswith("hf_prune.")
+    auto, task = head_of(model)
+    arguments = json.dumps(name) + ", trust_remote_code=True" * _is_remote(model)
+    lines = [
+        *(["import hf_prune  # registers the loader"] if plugin else []),
+        f"from transformers import {', '.join(sorted(filter(None, (auto, processor))))}",
+        "",
+        f"model = {auto}.from_pretrained({arguments})",
+    ]
+    if processor:
+        lines.append(f"{processor.removeprefix('Auto').lower()} = {processor}.from_pretrained({arguments})")
+    if processor == "AutoTokenizer" and task == "text-generation":
+        lines.append('output = model.generate(**tokenizer("Pruning is", return_tensors="pt"), max_new_tokens=20)')
+        lines.append("print(tokenizer.decode(output[0]))")
+    code = "\n".join(lines)
+    return f"{plugin or 'This is a stock checkpoint. It does not need hf_prune.'}\n\n```python\n{code}\n```"

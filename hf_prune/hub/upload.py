@@ -1,0 +1,129 @@
+"""Pushing a pruned model to the Hub in one commit."""
+
+import fnmatch
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.pretrained import load_model, load_processor
+from ..config import CONFIG_NAME
+from ..errors import PruningError
+from ..evaluation.results import RESULTS_NAME, Results
+from .card import CARD_NAME, PLOTS, authors_text, build_card, check_publishable, matching_results, read_card
+
+#: What is pushed from a folder beside the weights. Data, logs and optimizer states that lie there are not.
+_PUBLISHED = (
+    *("config.json", "generation_config.json", CONFIG_NAME, "*processor_config.json", "LICENSE*", "NOTICE*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken", "normalizer.json", "chat_template.*"),
+    "additional_chat_templates/*.jinja",
+)
+_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+
+
+def push(
+    model: Any,
+    repo_id: str,
+    results: Results | None = None,
+    tokenizer: Any = None,
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    revision: str | None = None,
+    max_shard_size: int | str = "50GB",
+    tags: list[str] | None = None,
+    **commit: Any,
+) -> Any:
+    """Upload weights, tokenizer, card and plots, and delete the weights that they replace. Return the commit.
+
+    Args:
+        model: A pruned model, or the folder of one. Neither is changed.
+        results: For the card. Default: those in the folder.
+        tokenizer: Or a processor, for a model in memory. Default: the one saved where it was loaded from.
+        private: If true, a repository that exists and is public is refused.
+        revision: A branch, which is made if need be.
+        commit: `commit_message`, `commit_description` or `create_pr`.
+    """
+    from huggingface_hub import HfApi, get_token
+
+    if not (token if isinstance(token, str) else token is not False and get_token()):
+        raise PruningError("Pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
+    with tempfile.TemporaryDirectory(prefix="hf_prune-push-") as staging:
+        if isinstance(model, str | os.PathLike):
+            folder = Path(model).expanduser().absolute()
+            model = load_model(str(folder))
+        else:
+            folder = Path(staging, "model")
+            _save(model, tokenizer, folder, max_shard_size)
+        results, card = matching_results(model, results, folder), read_card(folder / CARD_NAME)
+        api, generated = HfApi(token=token), Path(staging, "card")
+        try:
+            repo = _open_repo(api, repo_id, private, revision)
+            remote = {file.rfilename for file in repo.siblings or ()}
+            files = _files(folder, model, authors_text(card))
+            if CARD_NAME in remote and not authors_text(card):
+                old = read_card(Path(api.hf_hub_download(repo.id, CARD_NAME, revision=repo.sha)))
+                for key, value in (card.data.to_dict() if card else {}).items():
+                    if key != "model-index" and not old.data.get(key):
+                        old.data[key] = value
+                card = old
+            card = build_card(model, repo.id, results, card, folder, generated)
+            card.data.tags = list(dict.fromkeys([*card.data.tags, *(model.model_tags or ()), *(tags or ())]))
+            card.save(generated / CARD_NAME)
+            files |= {file.name: file for file in generated.iterdir()}
+            return _commit(api, repo, files, remote, {"revision": revision, **commit})
+        except PruningError:
+            raise
+        except Exception as error:  # the Hub client and its HTTP library share no base class
+            cause = " ".join(str(error).split())
+            raise PruningError(
+                f"The push to {repo_id} failed, and your local copy is unchanged. {type(error).__name__}: {cause:.500}"
+            ) from error
+
+
+def _save(model: Any, tokenizer: Any, folder: Path, max_shard_size: int | str) -> None:
+    check_publishable(model)
+    if tokenizer is None and model.config.name_or_path:
+        tokenizer = load_processor(model.config.name_or_path)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def _open_repo(api: Any, repo_id: str, private: bool | None, revision: str | None) -> Any:
+    repo = api.model_info(api.create_repo(repo_id, private=private, exist_ok=True).repo_id)
+    if private and not repo.private:
+        raise PruningError(f"{repo.id} exists and is public. Make it private on the Hub first, or choose another name.")
+    if revision is None:
+        return repo
+    if not revision.startswith("refs/pr"):
+        api.create_branch(repo.id, branch=revision, exist_ok=True)
+    return api.model_info(repo.id, revision=revision)
+
+
+def _files(folder: Path, model: Any, text: str) -> dict[str, Path]:
+    """The weights that transformers would load, the files that go with them, and the pictures in the author's text."""
+    names = {"model.safetensors"}
+    if not (folder / "model.safetensors").exists():
+        index = folder / "model.safetensors.index.json"
+        names = {index.name, *json.loads(index.read_bytes())["weight_map"].values()}
+    patterns = (*_PUBLISHED, *(["modeling_*.py", "configuration_*.py"] if hasattr(model.config, "auto_map") else []))
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        name = file.relative_to(folder).as_posix()
+        usual = any(fnmatch.fnmatch(name, p) and name.count("/") == p.count("/") for p in patterns)
+        if file.is_file() and (usual or (file.suffix.lower() in (".png", ".jpg", ".svg", ".gif") and name in text)):
+            names.add(name)
+    return {name: folder / name for name in sorted(names)}
+
+
+def _commit(api: Any, repo: Any, files: dict[str, Path], remote: set[str], options: dict[str, Any]) -> Any:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+    ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME)
+    stale = [name for name in sorted(remote - files.keys()) if name in ours or _WEIGHTS.fullmatch(name)]
+    operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(name, file) for name, file in files.items())]
+    options["commit_message"] = options.get("commit_message") or "Upload pruned model"
+    return api.create_commit(repo.id, operations, parent_commit=repo.sha, **options)

@@ -1,0 +1,27 @@
+# The granite MoE: a sweep of methods and sparsities, and then the default at 25% in full, with its card.
+model: ibm-granite/granite-3.1-1b-a400m-instruct
+pruning: {calibration_samples: 64, calibration_length: 512}
+evaluation:
+  texts:
+    WikiText: {data: Salesforce/wikitext, name: wikitext-2-raw-v1, split: test}
+    C4: {data: allenai/c4, name: en, split: validation}
+    GSM8K: {data: openai/gsm8k, name: main, split: test, template: "Q: {question} A: {answer}"}
+  timed_tokens: 64
+runs:
+  sweep:
+    evaluation.samples: 4
+    sweep:
+      methods:
+        fisher: {}
+        heapr-groups: {method: heapr}
+        heapr-atoms: {method: heapr, group_size: 1}
+        random: {structure: unit}
+      sparsities: [10%, 20%, 25%, 40%]
+      budget: {kl: 0.6}
+  fisher-25:
+    pruning.method: fisher
+    pruning.sparsity: 25%
+    evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
+    evaluation.tasks:
+      gsm8k_cot: {limit: 132}
+      mmlu: {sample: 200}
