@@ -17,6 +17,9 @@ from .structures.whole import WholeExperts
 
 #: A shape competes if its sparsity is no more than this further from the request than the nearest one's.
 _TOLERANCE = 0.015
+#: The share of its atoms' scores that removing a whole expert costs, for the router's next choice makes up for some.
+#: docs/portable.md has the measurement behind it.
+REROUTED = 1 / 3
 
 
 @dataclass
@@ -94,25 +97,21 @@ class MixedBudget(Budget):
         """Every shape is, by construction."""
 
     def select(self, scorer: Scorer) -> Plan:
-        """The shape whose removed atoms have the lowest mean score. An expert is worth the atoms that it would keep."""
-        ranked = {}
+        """The shape that costs least for each atom that it removes."""
+        sums, ranks = {}, {}
         for target in self.wholes:
             scores = self.scores(scorer, target).cpu().double().view(len(target.widths), -1)
             values, order = scores.sort(dim=1, descending=True, stable=True)
-            lowest = float(values.nan_to_num(neginf=math.inf).min().clamp(max=0))  # what was zeroed costs nothing
-            ranked[target] = values.nan_to_num(neginf=lowest).cumsum(1), order.argsort(1)
+            lowest = float(values.nan_to_num(neginf=math.inf).min().clamp(max=0))
+            sums[target] = (values - lowest).clamp(min=0).cumsum(1)  # no cost is negative, and zeroed atoms have none
+            ranks[target] = order.argsort(1)
 
-        def kept_experts(shape: _Shape, target: ExpertAtoms) -> tuple[Tensor, Tensor]:
-            worth, groups = ranked[target][0][:, shape.widths[target] - 1], self.wholes[target].routing.groups
-            [keep] = select_experts([worth], [[groups] * (shape.dropped // groups)], shape.dropped)
-            return keep, worth[keep].sum()
+        def choose(shape: _Shape, target: ExpertAtoms) -> tuple[Tensor, float]:
+            """Which experts stay, and the cost of all that goes."""
+            total, groups = sums[target][:, -1], self.wholes[target].routing.groups
+            narrowing, dropping = total - sums[target][:, shape.widths[target] - 1], REROUTED * total
+            [keep] = select_experts([dropping - narrowing], [[groups] * (shape.dropped // groups)], shape.dropped)
+            return keep, float(narrowing.where(keep, dropping).sum())
 
-        def cost(shape: _Shape) -> float:
-            kept = sum(kept_experts(shape, target)[1] for target in ranked)
-            return float(sum(sums[:, -1].sum() for sums, _ in ranked.values()) - kept) / (self.present - shape.atoms)
-
-        best = min(self.shapes, key=cost)
-        return {
-            target.name: (kept_experts(best, target)[0][:, None] & (ranks < best.widths[target])).flatten()
-            for target, (_, ranks) in ranked.items()
-        }
+        best = min(self.shapes, key=lambda shape: sum(choose(shape, t)[1] for t in sums) / (self.present - shape.atoms))
+        return {t.name: (choose(best, t)[0][:, None] & (ranks[t] < best.widths[t])).flatten() for t in sums}

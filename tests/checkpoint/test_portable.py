@@ -53,6 +53,13 @@ def test_the_mix_takes_the_shape_that_costs_least(experts, width, sparsity):
         torch.testing.assert_close(tiny.logits(model), expected)
 
 
+def test_an_expert_goes_before_atoms_of_the_same_score_because_its_tokens_are_rerouted():
+    model = families.build("granitemoe", intermediate_size=32)
+    for layer in routed_layers(model):
+        layer.module.gate_up_proj.data.fill_(0.1)
+    assert shapes(apply_pruning(model, MagnitudeConfig(sparsity=0.25, **PORTABLE))) == {(6, 32)}
+
+
 def unrecorded(model):
     config = copy.deepcopy(model.config)
     del config.hf_prune
