@@ -4,6 +4,7 @@ from . import plugin  # noqa: F401
 from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
 from .calibration.sources import TextSource
 from .calibration.statistics import Statistics
+from .checkpoint.pretrained import load_on_disk
 from .config import PruningConfig, register_method
 from .errors import CoverageWarning, PruningError
 from .methods import (
@@ -49,6 +50,7 @@ __all__ = [
     "control_ticket",
     "finalize_pruning",
     "gate_penalty",
+    "load_on_disk",
     "pruning_report",
     "register_method",
     "restore_shapes",

@@ -7,6 +7,7 @@ from torch import nn
 
 from . import pending, restoring
 from .calibration.statistics import Statistics
+from .calibration.team import team_for
 from .checkpoint.record import read_record
 from .config import PruningConfig, method_of
 from .errors import PruningError
@@ -18,7 +19,9 @@ from .upkeep import restore_masks
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def apply_pruning(model: Model, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Model:
+def apply_pruning(
+    model: Model, config: PruningConfig, calibration: Any = None, tokenizer: Any = None, *, distributed: bool = False
+) -> Model:
     """Prune the model in place, and return it. After an error it is as it was.
 
     `GateConfig`, `IMPConfig` and `GradualConfig` only prepare it: `PruningCallback` prunes it as it trains.
@@ -29,18 +32,26 @@ def apply_pruning(model: Model, config: PruningConfig, calibration: Any = None, 
         calibration: Data, in any form that `docs/calibration.md` lists, or what `calibrate` returned or saved.
             Default: a mix of web text, prose, maths and code from the Hub. Methods that need none ignore it.
         tokenizer: For text. Default: the one saved with the model.
+        distributed: Share the calibration among torchrun's processes. Each must make this call, with the same data.
     """
     config = _checked(model, config)
     if isinstance(config, TrainingConfig):
         pending.begin(model, config)
     else:
-        OneShot(model, config, calibration, tokenizer).prune()
+        OneShot(model, config, calibration, tokenizer, team_for(model, distributed)).prune()
     return model
 
 
-def calibrate(model: nn.Module, config: PruningConfig, calibration: Any = None, tokenizer: Any = None) -> Statistics:
+def calibrate(
+    model: nn.Module,
+    config: PruningConfig,
+    calibration: Any = None,
+    tokenizer: Any = None,
+    *,
+    distributed: bool = False,
+) -> Statistics:
     """Return the statistics that the config needs, to pass as `calibration=` for any sparsity."""
-    return OneShot(model, _checked(model, config), calibration, tokenizer).statistics()
+    return OneShot(model, _checked(model, config), calibration, tokenizer, team_for(model, distributed)).statistics()
 
 
 def finalize_pruning(model: Model) -> Model:

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 def _shell(experts: nn.Module) -> Any:
     """The experts' settings and child modules, with none of their own weights."""
     shell: Any = copy.copy(experts)
-    shell.__dict__ = {key: value for key, value in vars(experts).items() if key != "forward"}
+    shell.__dict__ = {k: v for k, v in vars(experts).items() if k not in ("forward", "_old_forward", "_hf_hook")}
     shell._parameters = {}
     return shell
 
@@ -27,6 +27,16 @@ def gate_function(experts: nn.Module) -> Callable[[Tensor], Tensor]:
 def post_norm_function(experts: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     """Return the family's own norm of outputs, given each row's expert. It reads the experts' child modules."""
     return _shell(experts)._apply_post_expert_norm
+
+
+def device_hooks(module: nn.Module) -> list[Any]:
+    """The hooks by which accelerate moves the module's inputs, and fetches its weights if they are offloaded."""
+    hook = vars(module).get("_hf_hook")
+    return [part for part in getattr(hook, "hooks", [hook]) if hasattr(part, "execution_device")]
+
+
+def attention_implementation(model: Any) -> str | None:
+    return model.config._attn_implementation
 
 
 def current_forward(module: nn.Module) -> Callable[..., Any]:

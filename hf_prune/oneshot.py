@@ -11,16 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from .applying import apply_child_routing, apply_plan, check_layout, check_stock, note_pruning
+from .cache import digest
 from .calibration import coverage
 from .calibration.batches import Batch, describe_batches, load_batches
 from .calibration.blockwise import collect_by_block
 from .calibration.collect import Sums, Wanted, collect
 from .calibration.objective import add_decoder_inputs
 from .calibration.statistics import Statistics, as_statistics, fingerprint
-from .checkpoint.record import original_sizes
+from .calibration.team import ALONE, Team
+from .checkpoint.record import original_sizes, read_record
 from .config import GRADIENT_STATISTICS, PruningConfig, method_of
 from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method
+from .runtime.offload import is_offloaded, take_over_offloaded
+from .runtime.paging import stored_like
 from .runtime.running import measuring
 from .structures.base import Target
 from .structures.dense import DenseUnits
@@ -34,11 +38,15 @@ from .structures.whole import WholeExperts
 class OneShot:
     """One config on one model. Building it refuses whatever can be refused without data."""
 
-    def __init__(self, model: nn.Module, config: PruningConfig, calibration: Any, tokenizer: Any) -> None:
-        self.model, self.config, self.method = model, config, method_of(config)
-        self.targets = find_targets(model, config)
-        self.budget = self._budget()
-        check_layout(model, self.targets, self.budget)
+    def __init__(
+        self, model: nn.Module, config: PruningConfig, calibration: Any, tokenizer: Any, team: Team = ALONE
+    ) -> None:
+        self.model, self.config, self.method, self.team = model, config, method_of(config), team
+        if any(map(is_offloaded, model.modules())):
+            if read_record(model) is None:  # shapes are enough to refuse it, before a long copy
+                self._find_targets()
+            take_over_offloaded(model)
+        self._find_targets()
         self.for_scores: Wanted = dict.fromkeys(self.targets, config.statistics) if config.statistics else {}
         self.refitted = {t.consumer.name: t for t in self.targets if config.refit and isinstance(t, DenseUnits)}
         self.for_refit: Wanted = {target.consumer: ("covariance",) for target in self.refitted.values()}
@@ -46,6 +54,11 @@ class OneShot:
         self.saved = as_statistics(calibration) if self.for_scores or self.for_refit else None
         if self.saved:
             self.saved.check(model, {**self.for_scores, **self.for_refit})
+
+    def _find_targets(self) -> None:
+        self.targets = find_targets(self.model, self.config)
+        self.budget = self._budget()
+        check_layout(self.model, self.targets, self.budget)
 
     def _budget(self) -> Budget:
         config, sizes = self.config, original_sizes(self.model, self.targets)
@@ -59,6 +72,9 @@ class OneShot:
         batches = load_batches(self.model, self.config, self.calibration, self.tokenizer)
         with measuring(self.model):
             add_decoder_inputs(self.model, batches)
+        if self.team.size > 1:
+            data = digest([batch.inputs for batch in batches])
+            self.team.check_same(models=fingerprint(self.model), configs=self.config.to_dict(), data=data)
         return batches
 
     def check_data(self) -> None:
@@ -111,13 +127,13 @@ class OneShot:
     def _collect(self, wanted: Wanted) -> Sums:
         if self.saved or not wanted:
             return self.saved.sums if self.saved else {}
-        return collect(self.model, wanted, self.batches, self.config.seed)
+        return collect(self.model, wanted, self.batches, self.config.seed, self.team)
 
     def _collect_by_block(self, wanted: Wanted, changes: bool) -> Iterator[Sums]:
         if self.saved or not wanted:
             yield {target.name: self.saved[target.name] for target in wanted if self.saved}
         else:
-            yield from collect_by_block(self.model, wanted, self.batches, changes)
+            yield from collect_by_block(self.model, wanted, self.batches, changes, self.team)
 
     def _tokens(self, sums: Sums) -> dict[str, list[int]]:
         tokens = {target.name: coverage.expert_tokens(target, sums[target.name]) for target in self.for_scores}
@@ -154,8 +170,13 @@ class OneShot:
 
     def _refit(self, plan: Plan) -> list[tuple[WeightTarget, Tensor]]:
         """Every fit sees the unpruned model's activations, so saved statistics give the same result as data."""
+
+        def fit(target: DenseUnits, statistics: Mapping[str, Tensor]) -> Tensor:
+            old = target.consumer.slot.tensor
+            return stored_like(old, refitted_weights(target, statistics, plan[target.name]).to(old.dtype))
+
         return [
-            (target.consumer, refitted_weights(target, sums[name], plan[target.name]).to(target.consumer.weight.dtype))
+            (target.consumer, fit(target, sums[name]))
             for sums in self._collect_by_block(self.for_refit, changes=False)
             for name, target in self.refitted.items()
             if name in sums

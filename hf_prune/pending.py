@@ -24,6 +24,7 @@ from .errors import PruningError
 from .methods import GateConfig, GradualConfig, IMPConfig
 from .methods.during_training import TrainingConfig
 from .planning import Budget, Plan, run_method
+from .runtime.offload import is_offloaded
 from .structures.base import Target
 from .structures.find import find_targets
 from .structures.gates import Gate, gates_of
@@ -35,6 +36,8 @@ _PENDING = "_hf_prune_pending"
 
 def begin(model: nn.Module, config: TrainingConfig) -> None:
     """Check the config against the model, attach gates if it has them, and mark the model as unfinished."""
+    if any(map(is_offloaded, model.modules())):
+        raise PruningError("An offloaded model cannot be trained. Load it into memory, or use a one-shot method.")
     targets = find_targets(model, config)
     if isinstance(config, GateConfig):  # a gate belongs to one tensor
         targets = members_of(targets)

@@ -9,6 +9,7 @@ from torch import nn
 from .checkpoint.bitmask import packed_bytes
 from .checkpoint.layout import read_layout
 from .checkpoint.record import new_record, original_experts, recorded_targets, stored_name, stored_tensors
+from .errors import PruningError
 from .runtime.stock import GATE_SUFFIX
 from .structures.base import Target, UnitTarget
 from .structures.find import routed_layers
@@ -98,6 +99,10 @@ def pruning_report(model: Any) -> PruningReport:
     config = record["configs"][-1] if record["configs"] else {}
     saved = record["targets"]
     targets = recorded_targets(model)
+    if any(slot.tensor.is_meta for target, _ in targets for slot in target.slots()):
+        raise PruningError(
+            "A report counts zeros, and these weights are offloaded. load_on_disk can read such a model."
+        )
     rows = [_row(target, row["size"]) for target, row in targets]
     latest = [row for row, (_, old) in zip(rows, targets, strict=True) if old["step"] == len(record["configs"]) - 1]
     pruned = {id(slot.tensor): slot.tensor for target, _ in targets for slot in target.slots()}

@@ -111,3 +111,18 @@ def test_a_replaced_forward_runs_inside_an_accelerate_hook():
     with internals.replaced_forward(module, abs):
         assert (module(-3), internals.current_forward(module)) == (6, abs)
     assert module(-3) == -6
+
+
+def test_device_hooks_tell_what_is_offloaded():
+    from accelerate import cpu_offload
+
+    layer = torch.nn.Linear(2, 2)
+    assert not internals.device_hooks(layer)
+    cpu_offload(layer, "cpu")
+    assert [hook.offload for hook in internals.device_hooks(layer)].count(True) == 1
+
+
+def test_the_attention_implementation_is_the_one_that_was_set():
+    model = tiny.build("llama")
+    model.set_attn_implementation("eager")
+    assert internals.attention_implementation(model) == "eager"

@@ -18,26 +18,29 @@ from ..internals import replaced_forward
 from ..runtime.running import measuring
 from .batches import Batch
 from .collect import Sums, Wanted, accumulating, without_head
+from .team import Team
 
 
 class _BlockDoneError(Exception):
     """Ends a forward pass early."""
 
 
-def collect_by_block(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], changes: bool) -> Iterator[Sums]:
+def collect_by_block(
+    model: nn.Module, wanted: Wanted, batches: Sequence[Batch], changes: bool, team: Team
+) -> Iterator[Sums]:
     """Yield each block's statistics, in order, and then those of the targets outside any block.
 
     With `changes`, the caller alters each block before it asks for the next, and later blocks see the effect.
     """
     with torch.no_grad(), measuring(model), without_head(model, {}):
         stacks = _chained_stacks(model, batches[0])
-    remaining = dict(wanted)
+    remaining, batches = dict(wanted), team.share(batches)
     replays: list[dict[nn.Module, Any]] = [{} for _ in batches]
     blocks = [(stack, block) for stack in stacks for block in stack]
     for stack, block in logging.tqdm(blocks, desc="Calibrating by block"):
         inside = set(block.modules())
         here = {t: remaining.pop(t) for t in list(remaining) if t.slots()[0].module in inside}
-        with accumulating(here) as sums:
+        with accumulating(here, team) as sums:
             outputs = _run(model, batches, replays, block) if here or not changes else []
         yield sums
         if changes and remaining:
@@ -47,7 +50,7 @@ def collect_by_block(model: nn.Module, wanted: Wanted, batches: Sequence[Batch],
         for replay, output in zip(replays, outputs, strict=True):
             replay.update(dict.fromkeys(stack[: stack.index(block) + 1], output))
     # Layers before or between the stacks must see true inputs, so this pass replays nothing.
-    with torch.no_grad(), measuring(model), without_head(model, remaining), accumulating(remaining) as sums:
+    with torch.no_grad(), measuring(model), without_head(model, remaining), accumulating(remaining, team) as sums:
         for batch in batches:
             batch.run(model)
     yield sums

@@ -14,10 +14,13 @@ from transformers.utils import logging
 from ..config import GRADIENT_STATISTICS
 from ..errors import PruningError
 from ..internals import replaced_forward
+from ..runtime.offload import borrowing_again
 from ..runtime.running import measuring
 from ..structures.base import Observation, Target
 from .batches import Batch
 from .objective import backward
+from .progress import Progress
+from .team import ALONE, Team
 
 #: For each target, the names of the statistics to take.
 Wanted = Mapping[Target, Collection[str]]
@@ -47,12 +50,16 @@ class _Accumulator:
     def __init__(self, target: Target, names: Collection[str]) -> None:
         device = target.slots()[0].tensor.device
         self.units = target.kind != "weight"
+        # In fp64, the order in which batches and processes are added up cannot change a plan.
+        dtype = torch.float64 if self.units and not torch.backends.mps.is_available() else torch.float32
         self.sums = {
-            name: torch.zeros(shape, dtype=torch.int64 if name == "tokens" else torch.float32, device=device)
+            name: torch.zeros(shape, dtype=torch.int64 if name == "tokens" else dtype, device=device)
             for name, shape in statistic_shapes(target, names).items()
         }
 
     def __call__(self, seen: Observation) -> Tensor:
+        if self.sums["tokens"].device != seen.node.device:  # its weights are offloaded
+            self.sums.update({name: total.to(seen.node.device) for name, total in self.sums.items()})
         self._add_inputs(seen, seen.read_inputs().float())
         if not GRADIENT_STATISTICS & self.sums.keys():
             return seen.node
@@ -92,7 +99,7 @@ class _Accumulator:
             raise PruningError(
                 f"Calibration met NaN or infinite values at {name}. If the model is in float16, try bfloat16."
             )
-        return {statistic: total.cpu() for statistic, total in self.sums.items()}
+        return {key: total.cpu() if key == "tokens" else total.cpu().float() for key, total in self.sums.items()}
 
 
 def _add_gram(total: Tensor, x: Tensor) -> None:
@@ -103,27 +110,35 @@ def _add_gram(total: Tensor, x: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def accumulating(wanted: Wanted) -> Iterator[Sums]:
-    """Watch the targets. The dict is filled when the context ends."""
+def accumulating(wanted: Wanted, team: Team) -> Iterator[Sums]:
+    """Watch the targets. The dict has this process's running sums and, once the context ends, the team's results."""
     accumulators = {target: _Accumulator(target, names) for target, names in wanted.items()}
-    sums: Sums = {}
+    sums = {target.name: accumulator.sums for target, accumulator in accumulators.items()}
     with contextlib.ExitStack() as stack:
         for target, accumulator in accumulators.items():
             stack.enter_context(target.watch(accumulator))
         yield sums
-    sums.update({target.name: accumulator.result(target.name) for target, accumulator in accumulators.items()})
+    for target, accumulator in accumulators.items():
+        team.add_up(accumulator.sums)
+        sums[target.name] = accumulator.result(target.name)
 
 
-def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: int) -> Sums:
+def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: int, team: Team = ALONE) -> Sums:
     """One forward pass over the data and, if a statistic needs gradients, one backward pass."""
-    gradients = any(GRADIENT_STATISTICS & set(names) for names in wanted.values())
-    with torch.inference_mode(False), torch.set_grad_enabled(gradients), measuring(model), accumulating(wanted) as sums:
-        for batch in logging.tqdm(batches, desc="Calibrating"):
-            if gradients:
-                backward(model, batch, seed)
-            else:
-                with without_head(model, wanted):
-                    batch.run(model)
+    gradients, own = any(GRADIENT_STATISTICS & set(names) for names in wanted.values()), team.share(batches)
+    job = [(t.name, t.shape, sorted(names)) for t, names in wanted.items()], [vars(b) for b in own], seed, team.rank
+    with torch.inference_mode(False), accumulating(wanted, team) as sums:
+        progress = Progress(model, job, sums)
+        done = progress.resume()
+        with torch.set_grad_enabled(gradients), measuring(model), borrowing_again(model):
+            for batch in logging.tqdm(own[done:], desc="Calibrating", initial=done, total=len(own)):
+                if gradients:
+                    backward(model, batch, seed)
+                else:
+                    with without_head(model, wanted):
+                        batch.run(model)
+                progress.note(done := done + 1)
+    progress.finish()
     return sums
 
 

@@ -3,18 +3,17 @@
 import hashlib
 import json
 import os
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..config import FORMAT_VERSION, check_format_version
 from ..errors import PruningError
+from ..files import save_tensors
 from .collect import Sums, Wanted, statistic_shapes
 
 STATISTICS_NAME = "statistics.safetensors"
@@ -51,17 +50,9 @@ class Statistics:
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write a .safetensors file of this name, or statistics.safetensors in a folder of this name."""
-        file = _file_of(path)
-        file.parent.mkdir(parents=True, exist_ok=True)
         tensors = {f"{target}/{name}": value for target, sums in self.sums.items() for name, value in sums.items()}
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".partial-") as staging:
-            metadata = {
-                "format_version": str(FORMAT_VERSION),
-                "hf_prune_model": self.model,
-                "data": json.dumps(self.data),
-            }
-            save_file(tensors, Path(staging, file.name), metadata)
-            Path(staging, file.name).replace(file)
+        metadata = {"format_version": str(FORMAT_VERSION), "hf_prune_model": self.model, "data": json.dumps(self.data)}
+        save_tensors(tensors, _file_of(path), metadata)
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:

@@ -1,7 +1,7 @@
 """The record of how a model was pruned: the `hf_prune` entry of its config."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ KEY = "hf_prune"
 #: Starts the names of the tensors that a schedule keeps in checkpoints during training.
 SCHEDULE_PREFIX = "hf_prune_schedule."
 _WATCHED = "_hf_prune_watches_loading"
+#: Each is called once with every model that is pruned in this process, or found to have been.
+LISTENERS: list[Callable[[nn.Module], None]] = []
 
 
 def stored_name(model: nn.Module, name: str) -> str:
@@ -56,6 +58,8 @@ def watch_state_loading(model: nn.Module) -> None:
     if _WATCHED not in vars(model):
         vars(model)[_WATCHED] = True
         model.register_load_state_dict_pre_hook(_before_loading)
+        for listener in LISTENERS:
+            listener(model)
 
 
 def _before_loading(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -30,12 +30,12 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
     processor = load_processor(args.model)
     baseline = Baseline(
-        options.load_on_device(unpruned, args.device),
+        options.load_on_device(unpruned, args.device, args.low_memory),
         evaluation,
         load_processor(unpruned) if processor is None else processor,
     )
     gc.collect()
-    model = options.load_on_device(args.model, args.device)
+    model = options.load_on_device(args.model, args.device, args.low_memory)
     results = baseline.compare(model)
     print(json.dumps(results.to_dict(), indent=2) if args.json else results)
     if args.card:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ..calibration.sources import TextSource, is_hub_id, open_tables, read_splits
-from ..checkpoint.pretrained import load_model
+from ..checkpoint.pretrained import load_model, load_on_disk
 from ..config import check_keys
 from ..errors import PruningError, suggest
 from ..evaluation import Evaluation, Task
@@ -69,7 +70,14 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
     group.add_argument("--cache", default=True, metavar="DIR", help="default: in the Hugging Face cache")
-    parser.add_argument("--device", help="default: the accelerator if there is one")
+    parser.add_argument("--device", help='or "auto" to spread the model; default: the accelerator if there is one')
+    parser.add_argument(
+        "--low-memory",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="keep the weights on disk, in DIR or the Hugging Face cache, for a model larger than memory",
+    )
 
 
 def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
@@ -108,5 +116,14 @@ def _labelled(data: str, split: str) -> dict[str, Any]:
     return {"labelled": splits.get(split, splits.get("test")), "labelled_name": Path(data).resolve().name}
 
 
-def load_on_device(name: str, device: str | None) -> Any:
-    return load_model(name, device_map=device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> Any:
+    """Under torchrun, each process takes the accelerator of its own number."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device is None and accelerator is not None and "LOCAL_RANK" in os.environ:
+        device = f"{accelerator.type}:{os.environ['LOCAL_RANK']}"
+    place = device or accelerator or "cpu"
+    if low_memory is None:
+        return load_model(name, device_map=place)
+    if place == "auto":
+        raise PruningError("--low-memory runs on one device. Name it, or leave --device out.")
+    return load_on_disk(name, place, low_memory or None)

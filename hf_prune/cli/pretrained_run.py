@@ -25,7 +25,7 @@ def run_sweep(experiment: Any, model: Any, evaluation: Any, calibration: Any, pr
 def run_pretrained(experiment: Experiment, folder: Path, name: str) -> dict[str, Any]:
     """Runs share their calibration through the cache."""
     assert isinstance(experiment.model, str)
-    load, processor = functools.partial(load_on_device, experiment.model, None), load_processor(experiment.model)
+    load, processor = functools.partial(load_on_device, experiment.model), load_processor(experiment.model)
     if experiment.sweep:
         return {
             "sweep": run_sweep(

@@ -1,9 +1,12 @@
 """Prune a model in one shot, and save it with its tokenizer and a card."""
 
 import argparse
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
+from ..calibration.team import team_for
 from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
@@ -13,6 +16,7 @@ from ..hub import write_card
 from ..methods.during_training import TrainingConfig
 from ..oneshot import OneShot
 from ..report import pruning_report
+from ..runtime.paging import is_paged
 from . import options
 from .values import value
 
@@ -31,13 +35,21 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(config, TrainingConfig):
         raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe.")
     evaluation = options.evaluation_from(args, config.calibration_length)
-    with output_folder(args.output, args.overwrite) as folder:
-        model, processor = options.load_on_device(args.model, args.device), load_processor(args.model)
-        pruning, baseline = OneShot(model, config, args.calibration, processor), None
+    writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
+    with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
+        model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
+        team = team_for(model, int(os.environ.get("WORLD_SIZE", "1")) > 1)
+        pruning, baseline = OneShot(model, config, args.calibration, processor, team), None
+        pruning.check_data()
         if evaluation.has_quality or evaluation.speed:
-            pruning.check_data()
+            if team.size > 1:
+                raise PruningError(
+                    "Under torchrun, the other processes would time out. Run `hf-prune eval` afterwards."
+                )
             baseline = Baseline(model, evaluation, processor)
         pruning.prune()
+        if folder is None:
+            return
         print(pruning_report(model).summary())
         results = baseline.compare(model) if baseline else None
         if results:
@@ -48,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def save_with_card(model: Any, processor: Any, results: Results | None, folder: Path, name: str) -> None:
-    for part in (model, *([processor] if processor is not None else [])):
-        part.save_pretrained(folder)
+    model.save_pretrained(folder, **({"max_shard_size": "500MB"} if any(map(is_paged, model.parameters())) else {}))
+    if processor is not None:
+        processor.save_pretrained(folder)
     write_card(model, folder, results, name)

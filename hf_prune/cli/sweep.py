@@ -27,7 +27,10 @@ def run(args: argparse.Namespace) -> None:
     shared = {"sparsity": args.sparsities[0], **options.config_values(args)}
     first = PruningConfig.from_dict({**shared, "method": args.methods[0]})
     configs = [PruningConfig.from_dict({"structure": first.structure, **shared, "method": m}) for m in args.methods]
-    evaluation, load = options.evaluation_from(args), functools.partial(options.load_on_device, args.model, args.device)
+    evaluation, load = (
+        options.evaluation_from(args),
+        functools.partial(options.load_on_device, args.model, args.device, args.low_memory),
+    )
     with output_folder(args.output, args.overwrite) as folder:
         processor = load_processor(args.model)
         result = sweep(load, configs, args.sparsities, evaluation, args.calibration, processor, dict(args.budget))

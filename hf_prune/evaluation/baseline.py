@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_tokenizer
 from ..calibration.naming import name_data
 from ..calibration.statistics import fingerprint
@@ -14,7 +15,6 @@ from ..config import check_integer, check_keys
 from ..errors import PruningError
 from ..structures.lora import without_adapters
 from . import classification, costs
-from .cache import Cache, model_key
 from .domains import domain_chunks, named_texts
 from .language import Reference, check_language_model
 from .results import Metric, Results

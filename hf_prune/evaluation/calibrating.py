@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..cache import Cache, model_key
 from ..calibration.batches import describe_batches
 from ..calibration.collect import collect
 from ..calibration.statistics import Statistics, as_statistics, fingerprint
@@ -13,7 +14,6 @@ from ..config import PruningConfig
 from ..errors import PruningError
 from ..methods.during_training import TrainingConfig
 from ..oneshot import OneShot
-from .cache import Cache, model_key
 
 _DRAW = ("calibration_samples", "calibration_length", "seed")
 

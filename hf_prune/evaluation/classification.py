@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache import Cache
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
 from ..errors import PruningError, suggest
 from ..runtime.running import measuring
-from .cache import Cache
 from .intervals import jackknife, share_change
 from .results import Metric
 

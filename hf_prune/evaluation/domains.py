@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..cache import Cache, tokenizer_key
 from ..calibration.batches import context_length, resolve_tokenizer
 from ..calibration.naming import name_data
 from ..calibration.sources import BUILT_IN, TextSource, located, unexpanded_mix
-from .cache import Cache, tokenizer_key
 from .language import text_chunks
 
 

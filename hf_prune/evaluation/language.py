@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
+from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
 from ..calibration.texts import sample_texts
 from ..config import check_integer
 from ..errors import PruningError
 from ..runtime.running import measuring
 from ..structures.lora import without_adapters
-from .cache import Cache, model_key
 from .intervals import mean_change
 from .results import Metric
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from .. import internals
 from ..runtime.running import input_device
 
 Tokens = list[int]
@@ -28,7 +29,7 @@ def can_share_prefixes(model: Any) -> bool:
     return (
         model.is_backend_compatible()
         and not model.config.is_encoder_decoder
-        and model.config._attn_implementation in ("sdpa", "eager")
+        and internals.attention_implementation(model) in ("sdpa", "eager")
         and {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
         and {type(layer) for layer in DynamicCache(config=model.config).layers} == {DynamicLayer}
         and getattr(model.config.get_text_config(), "rope_parameters", {}).get("rope_type")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cache import Cache, tokenizer_key
 from ..runtime.running import measuring
 from ..structures.lora import without_adapters
-from .cache import Cache, tokenizer_key
 from .intervals import jackknife, mean_change, share_change
 from .results import Metric
 from .shared_prefixes import can_share_prefixes

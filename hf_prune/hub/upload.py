@@ -34,7 +34,7 @@ def push(
     token: str | bool | None = None,
     revision: str | None = None,
     max_shard_size: int | str = "50GB",
-    tags: list[str] | None = None,
+    tags: str | list[str] | None = None,
     **commit: Any,
 ) -> Any:
     """Upload weights, tokenizer, card and plots, and delete the weights that they replace. Return the commit.
@@ -71,7 +71,11 @@ def push(
                         old.data[key] = value
                 card = old
             card = build_card(model, repo.id, results, card, folder, generated)
-            card.data.tags = list(dict.fromkeys([*card.data.tags, *(model.model_tags or ()), *(tags or ())]))
+            card.data.tags = list(
+                dict.fromkeys(
+                    [*card.data.tags, *(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+                )
+            )
             card.save(generated / CARD_NAME)
             files |= {file.name: file for file in generated.iterdir()}
             return _commit(api, repo, files, remote, {"revision": revision, **commit})

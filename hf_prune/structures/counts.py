@@ -62,11 +62,6 @@ class ExpertCounts:
             return "their router was not found beside them"
         if any(not t.is_floating_point() and t.ndim > 1 for t in self.model.get_submodule(block_name(name)).buffers()):
             return "a fixed table routes tokens to them"
-        for key in self.couplings[name].dims:
-            owner, _, attribute = key.rpartition(".")
-            module = self.model.get_submodule(owner)
-            if getattr(module, attribute).is_meta and not target.slots()[0].tensor.is_meta:
-                return f"{key} is offloaded"
         return None
 
     def describe(self, counts: Mapping[str, int]) -> dict[portable.Path, int] | None:

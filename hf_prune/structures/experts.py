@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from .. import internals
 from ..runtime import stock
 from ..runtime.experts import CompactExperts, looped, unsupported_layout
+from ..runtime.offload import carry_placement
+from ..runtime.paging import stored_like
 from . import layers
 from .base import Observation, Observer, Slot, UnitTarget
 from .zeros import carry_zeros, release_zeros
@@ -134,6 +136,7 @@ class ExpertAtoms(UnitTarget):
         old = old_slots[0].module
         for before, after in zip(old_slots, self.slots(), strict=True):
             after.tensor.requires_grad_(before.tensor.requires_grad)
+            after.tensor.data = stored_like(before.tensor, after.tensor.data)
         if self.flags.has_bias:
             self.module.down_proj_bias = old.down_proj_bias
             release_zeros(old, old_slots[1].attribute)
@@ -141,6 +144,7 @@ class ExpertAtoms(UnitTarget):
             if child.state_dict():
                 self.module.add_module(name, child)
         carry_zeros(old, self.module, {old_slots[0].attribute: self.slots()[0].attribute})
+        carry_placement(old, self.module)
         model.set_submodule(self.name, self.module.train(old.training))
 
     def narrow(self, model: nn.Module, keep: Tensor) -> None:

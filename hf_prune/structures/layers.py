@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from ..runtime.offload import is_offloaded
+from ..runtime.paging import stored_like
 from .zeros import carry_zeros
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -67,6 +69,7 @@ def replace_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Give a module other parameters or buffers, which train and keep their zeros as the old ones did."""
     for attribute, tensor in tensors.items():
         old = getattr(module, attribute)
+        tensor = stored_like(old, tensor)
         setattr(module, attribute, nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor)
     carry_zeros(module, module)
 
@@ -92,7 +95,7 @@ def unusable(module: nn.Module, attribute: str) -> str | None:
     if type(tensor) is not nn.Parameter or not tensor.is_floating_point() or tensor.itemsize < 2:
         return f"its {attribute} is quantized or sharded. Prune the plain model, then quantize"
     if tensor.is_meta:
-        return f"its {attribute} is offloaded or not loaded. Load the model into CPU or GPU memory"
+        return None if is_offloaded(module) else f"its {attribute} is not loaded: it is on the meta device"
     if not torch.stack(tensor.detach().aminmax()).isfinite().all():
         return f"its {attribute} holds NaN or infinite values"
     return None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..runtime.experts import looped
+from ..runtime.paging import stored_like
 from ..runtime.stock import flags_of
 from . import layers
 from .base import Observation, Observer, Slot, Target
@@ -49,7 +50,7 @@ class WeightTarget(Target):
     def assign(self, matrices: Tensor) -> Tensor:
         """Give the parameter new values, and return its old ones."""
         old = self.slot.tensor.data
-        self.slot.tensor.data = old.new_empty(old.shape).copy_(self.from_matrices(matrices))
+        self.slot.tensor.data = stored_like(old, old.new_empty(old.shape).copy_(self.from_matrices(matrices)))
         return old
 
     @contextlib.contextmanager

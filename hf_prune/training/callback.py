@@ -1,6 +1,7 @@
 """The one Trainer callback."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -101,6 +102,15 @@ class PruningCallback(TrainerCallback):
             self._schedule.at_end()
         finalize_pruning(self._model)
         self._model = self._schedule = None
+
+    def on_push_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        """The Trainer writes README.md anew just before it pushes, so our card goes beside it."""
+        if args.should_save and not has_adapters(model) and read_record(model):
+            from ..hub.card import build_card
+
+            folder = Path(args.output_dir)
+            name = args.hub_model_id or folder.resolve().name
+            build_card(model, name, None, None, folder, folder).save(folder / "PRUNING.md")
 
 
 def _refuse_stale_optimizer(model: Any, optimizer: Any) -> None:

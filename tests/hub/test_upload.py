@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -7,9 +8,11 @@ from safetensors.torch import save_file
 
 from hf_prune import (
     FisherConfig,
+    GateConfig,
     LeNetConfig,
     LeNetForImageClassification,
     MagnitudeConfig,
+    PruningCallback,
     PruningError,
     apply_pruning,
 )
@@ -132,3 +135,24 @@ def test_an_unpruned_model_is_refused_before_a_repository_is_made(hub):
     with pytest.raises(PruningError, match="not been pruned"):
         push(tiny.build("llama"), "user/m")
     assert not hub.repos
+
+
+def test_the_models_own_push_replaces_older_weights_and_tells_how_it_was_pruned(hub):
+    tiny.build("granitemoe").push_to_hub("user/m")
+    model = copy.deepcopy(pruned_moe())
+    model.push_to_hub("user/m", max_shard_size="30KB", tags=["mine"], commit_message="Prune")
+    card = card_of(hub, "user/m")
+    assert "by the method fisher" in card.text and {"mine", "pruned"} < set(card.data.tags)
+    assert tiny.same_state(transformers.AutoModelForCausalLM.from_pretrained("user/m"), model.state_dict())
+
+
+def test_the_trainers_push_gives_a_loadable_repository_that_tells_how_it_was_pruned(hub, tmp_path):
+    model = apply_pruning(tiny.build("granitemoe"), GateConfig(sparsity=0.25, structure="unit"))
+    args = transformers.TrainingArguments(tmp_path / "run", max_steps=3, hub_model_id="user/t", use_cpu=True)
+    data = [{"input_ids": ids, "labels": ids} for ids in tiny.token_ids()]
+    trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=[PruningCallback()])
+    trainer.train()
+    trainer.push_to_hub()
+    assert "hf_prune" in card_of(hub, "user/t").data.tags
+    assert b"by the method gate" in hub.repos["user/t"].files["PRUNING.md"]
+    assert tiny.same_state(transformers.AutoModelForCausalLM.from_pretrained("user/t"), model.state_dict())

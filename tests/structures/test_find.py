@@ -51,7 +51,7 @@ def test_what_cannot_be_done_is_never_skipped(settings, message):
     ("convert", "message"),
     [
         (lambda weight: weight.to(torch.float8_e4m3fn), "quantized"),
-        (lambda weight: weight.to("meta"), "offloaded"),
+        (lambda weight: weight.to("meta"), "not loaded"),
         (lambda weight: weight * torch.nan, "NaN"),
     ],
 )

@@ -10,27 +10,26 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..checkpoint.record import KEY
-from ..runtime.running import input_device
+from .checkpoint.record import KEY
+from .files import default_folder, save_tensors
+from .runtime.running import input_device
 
 #: Raise it when a change here makes older entries wrong.
 _VERSION = 1
-_NOT_IN_KEY = {KEY, "training", "name_or_path", "_name_or_path", "architectures", "hf_device_map"}
+_NOT_IN_KEY = {KEY, "training", "name_or_path", "_name_or_path", "architectures", "hf_device_map", "model_tags"}
 
 
 class Cache:
     """`location` is a folder; True, for hf_prune's in the Hugging Face cache; or False, for a temporary one."""
 
     def __init__(self, location: str | os.PathLike[str] | bool = True) -> None:
-        from huggingface_hub import cached_assets_path
-
         if location is False:
             self._temporary = tempfile.TemporaryDirectory(prefix="hf_prune-cache-")
             location = self._temporary.name
-        self.folder = cached_assets_path("hf_prune") if location is True else Path(location).expanduser()
+        self.folder = default_folder() if location is True else Path(location).expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def path(self, key: Any, suffix: str = "") -> Path:
@@ -40,10 +39,7 @@ class Cache:
         """The entry, computed first if it is not there."""
         file = self.path(key, ".safetensors")
         if not file.exists():
-            tensors = {name: tensor.cpu().contiguous() for name, tensor in compute().items()}
-            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as staging:
-                save_file(tensors, Path(staging, file.name))
-                Path(staging, file.name).replace(file)
+            save_tensors(compute(), file)
         return load_file(file)
 
 

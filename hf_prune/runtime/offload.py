@@ -1,0 +1,123 @@
+"""Making the weights that accelerate has offloaded readable and changeable, while they stay where they were put.
+
+accelerate leaves a placeholder for each. Here it becomes a CPU tensor, paged if it was on disk, and a module that runs
+on an accelerator borrows copies of its weights for each call.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from ..errors import PruningError
+from ..files import default_folder
+from .paging import on_disk
+
+_DEVICE, _SOURCE = "_hf_prune_runs_on", "_hf_prune_source"
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    return any(hook.offload for hook in internals.device_hooks(module))
+
+
+def take_over_offloaded(model: nn.Module, device: torch.device | str | None = None, folder: Any = None) -> None:
+    """Weights on disk are copied into `folder`, accelerate's offload folder, or else the cache.
+
+    With a `device`, the model runs there from now on.
+    """
+    offloaded = [
+        (module, hook) for module in model.modules() for hook in internals.device_hooks(module) if hook.offload
+    ]
+    tied = getattr(model, "all_tied_weights_keys", {})
+    try:
+        fetched = [dict(_fetch(module, hook, tied, folder)) for module, hook in offloaded]
+    except OSError as error:
+        raise PruningError(f"Pruning an offloaded model needs disk space for a copy of it: {error}") from error
+    for module in model.modules() if device is not None else ():
+        for hook in internals.device_hooks(module):
+            hook.execution_device = device
+    for (module, hook), tensors in zip(offloaded, fetched, strict=True):
+        hook.offload, hook.weights_map = False, None
+        for name, tensor in tensors.items():
+            owner, _, attribute = name.rpartition(".")
+            inner = module.get_submodule(owner)
+            old = getattr(inner, attribute)
+            if isinstance(old, nn.Parameter):
+                setattr(inner, attribute, nn.Parameter(tensor, old.requires_grad))
+                _stream(inner, torch.device(hook.execution_device))
+            else:
+                setattr(inner, attribute, tensor.to(hook.execution_device))
+    for module in model.modules() if device is not None else ():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    for name, source in tied.items():
+        owner, _, attribute = name.rpartition(".")
+        if not getattr(model.get_submodule(owner), attribute).numel():
+            setattr(model.get_submodule(owner), attribute, operator.attrgetter(source)(model))
+
+
+def _fetch(module: nn.Module, hook: Any, tied: dict[str, str], folder: Any) -> Iterator[tuple[str, Tensor]]:
+    loader, prefix = getattr(hook.weights_map, "dataset", hook.weights_map), getattr(hook.weights_map, "prefix", "")
+    deep = hook.place_submodules
+    for name, placeholder in (*module.named_parameters(recurse=deep), *module.named_buffers(recurse=deep)):
+        if (key := prefix + name) in tied:
+            yield name, torch.empty(0)  # until it is tied again
+        elif placeholder.is_meta:
+            tensor = loader[key].to(placeholder.dtype)
+            in_memory = key in getattr(loader, "state_dict", loader)
+            yield name, tensor.cpu() if in_memory else on_disk(tensor, folder or loader.save_folder or default_folder())
+
+
+def _stream(module: nn.Module, device: torch.device) -> None:
+    if device.type != "cpu" and _DEVICE not in vars(module):
+        vars(module)[_DEVICE] = device
+        module.register_forward_pre_hook(_borrow)
+        module.register_forward_hook(_give_back, always_call=True)
+
+
+def _borrow(module: nn.Module, args: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        copy = vars(module)[name] = parameter.to(vars(module)[_DEVICE])
+        if copy is not parameter:
+            setattr(copy.untyped_storage(), _SOURCE, parameter)
+
+
+def _give_back(module: nn.Module, args: Any, output: Any) -> None:
+    for name, _ in module.named_parameters(recurse=False):
+        vars(module).pop(name, None)
+
+
+def carry_placement(old: nn.Module, new: nn.Module) -> None:
+    """Have a module that replaces another run where that one did."""
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    for hook in internals.device_hooks(old)[:1]:
+        add_hook_to_module(new, AlignDevicesHook(skip_keys=hook.skip_keys))
+        internals.device_hooks(new)[0].execution_device = hook.execution_device  # later, or the weights would move too
+    if _DEVICE in vars(old):
+        _stream(new, vars(old)[_DEVICE])
+
+
+def borrowing_again(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Within this context a backward pass borrows each weight again, so that the graph holds none on the device."""
+    if not any(_DEVICE in vars(module) for module in model.modules()):
+        return contextlib.nullcontext()
+
+    @functools.lru_cache(maxsize=2)  # the two tensors of a layer of experts take turns
+    def borrow(source: Tensor, device: torch.device) -> Tensor:
+        return source.detach().to(device)
+
+    def pack(tensor: Tensor) -> Any:
+        source = getattr(tensor.untyped_storage(), _SOURCE, None)
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return tensor.detach() if source is None else (source, tensor.device, view)
+
+    def unpack(packed: Any) -> Tensor:
+        return packed if isinstance(packed, Tensor) else borrow(*packed[:2]).as_strided(*packed[2])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,81 @@
+"""Tensors that live in files: ordinary CPU tensors to all other code, of which little is in memory at once.
+
+Each is a shared mapping of a file that has no name, so the disk space comes back when the tensor or the process goes.
+Dropping the pages of such a mapping loses nothing, not even changes, and a thread does so several times a second.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import tempfile
+import threading
+import time
+import weakref
+
+import torch
+from torch import Tensor
+
+from ..errors import PruningError
+
+_FOLDER = "_hf_prune_folder"
+_SECONDS = 0.1
+_storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+_trimmer: threading.Thread | None = None
+
+
+def on_disk(tensor: Tensor, folder: str | os.PathLike[str]) -> Tensor:
+    """A copy that lives in a file in this folder. Vectors stay in memory."""
+    global _trimmer
+    if not hasattr(mmap, "MADV_DONTNEED"):
+        raise PruningError("Pruning a model that is offloaded to disk needs Linux or macOS.")
+    values = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=tensor.ndim < 2).contiguous()
+    if values.ndim < 2 or not values.numel():
+        return values
+    os.makedirs(folder, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".hf_prune-") as file:
+        file.write(values.view(-1).view(torch.uint8).numpy().data)  # through the mapping, a full disk would be a crash
+        file.flush()
+        mapped = torch.from_file(file.name, shared=True, size=values.numel(), dtype=values.dtype)
+    storage = mapped.untyped_storage()
+    setattr(storage, _FOLDER, folder)
+    with _lock:
+        _storages[storage.data_ptr()] = storage
+        if _trimmer is None or not _trimmer.is_alive():
+            _trimmer = threading.Thread(target=_trim_while_needed, name="hf_prune-paging", daemon=True)
+            _trimmer.start()
+    return mapped.view(values.shape)
+
+
+def is_paged(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and hasattr(tensor.untyped_storage(), _FOLDER)
+
+
+def stored_like(old: Tensor, new: Tensor) -> Tensor:
+    """`new`, on disk if `old` is. It stays in memory if the disk is full, so that no model is left half pruned."""
+    if is_paged(old):
+        with contextlib.suppress(OSError):
+            return on_disk(new, getattr(old.untyped_storage(), _FOLDER))
+    return new
+
+
+def _trim_while_needed() -> None:
+    global _trimmer
+    while True:
+        start = time.perf_counter()
+        with _lock:
+            if not _trim():
+                _trimmer = None
+                return
+        time.sleep(min(max(_SECONDS, 4 * (time.perf_counter() - start)), 1))
+
+
+def _trim() -> int:
+    # PyDLL keeps the interpreter's lock, which would otherwise have to be won back for each tensor.
+    madvise, count = ctypes.PyDLL(None).madvise, 0
+    for address, storage in list(_storages.items()):
+        if storage.data_ptr() == address:
+            madvise(ctypes.c_void_p(address), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+            count += 1
+    return count
