@@ -9,7 +9,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 
 from .checkpoint.layout import NAME, CompactLayout
 from .checkpoint.loader import CompactLoader
-from .checkpoint.record import LISTENERS
+from .checkpoint.record import LISTENERS, TAGS
 from .pending import pending_of
 from .structures.lora import has_adapters, mask_adapter
 from .upkeep import restore_masks
@@ -40,12 +40,12 @@ class _PushToHub:
         model: Any = self._model()
         if has_adapters(model):  # transformers pushes only those
             return type(model).push_to_hub(model, repo_id, **options)
-        return push(model, repo_id, **options)
+        return push(model, repo_id, tokenizer=False, **options)  # the repository may have a newer one
 
 
 def _prepare_for_the_hub(model: Any) -> None:
     if isinstance(model, PreTrainedModel):
-        model.model_tags = list(dict.fromkeys([*(model.model_tags or ()), NAME, "pruned"]))
+        model.model_tags = list(dict.fromkeys([*(model.model_tags or ()), *TAGS]))
         vars(model)["push_to_hub"] = _PushToHub(model)
 
 

@@ -138,6 +138,17 @@ def pruning_report(model: Any) -> PruningReport:
     )
 
 
+def kept_shares(model: Any) -> list[list[float]]:
+    """For each layer, the share of each expert that is left, with those removed whole last; [] if all are whole."""
+    shares = []
+    for layer in routed_layers(model) if new_record(model)["configs"] else ():
+        if not layer.refusal:
+            experts, atoms = original_experts(model, layer)
+            kept = [round(int(part.sum()) * experts / atoms, 3) for part in layer.alive().split(layer.widths)]
+            shares.append(kept + [0.0] * (experts - len(kept)))
+    return shares if any(share < 1 for layer in shares for share in layer) else []
+
+
 def _model_tensors(model: nn.Module) -> dict[str, Any]:
     return {
         stored_name(model, name.replace(".base_layer", "")): tensor

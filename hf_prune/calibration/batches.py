@@ -21,7 +21,7 @@ from ..config import PruningConfig
 from ..errors import PruningError
 from ..runtime.running import input_device
 from .naming import name_data
-from .sources import DEFAULT_MIX
+from .sources import DEFAULT_MIX, TextSource
 from .texts import sample_texts
 
 _BATCH_TOKENS = 1024
@@ -93,9 +93,9 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
 
 def describe_batches(batches: list[Batch], data: Any) -> dict[str, Any]:
     """What a model card says of the data that these batches were read from."""
-    is_inputs = isinstance(data, Mapping) and _is_model_input(data)
+    is_inputs = _is_model_input(data[0] if isinstance(data, list | tuple) else data)
     return {
-        "sources": name_data([data] if is_inputs else data),
+        "sources": name_data(TextSource(batches) if is_inputs else data),
         "samples": sum(len(batch.indices) for batch in batches),
         "tokens": sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs),
     }

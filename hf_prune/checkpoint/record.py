@@ -15,6 +15,8 @@ from ..structures.find import candidates
 from ..structures.zeros import zero_keepers
 
 KEY = "hf_prune"
+#: A pruned model's tags on the Hub.
+TAGS = (KEY, "pruned")
 #: Starts the names of the tensors that a schedule keeps in checkpoints during training.
 SCHEDULE_PREFIX = "hf_prune_schedule."
 _WATCHED = "_hf_prune_watches_loading"

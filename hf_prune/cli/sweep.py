@@ -25,8 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     shared = {"sparsity": args.sparsities[0], **options.config_values(args)}
-    first = PruningConfig.from_dict({**shared, "method": args.methods[0]})
-    configs = [PruningConfig.from_dict({"structure": first.structure, **shared, "method": m}) for m in args.methods]
+    configs = [PruningConfig.from_dict({**shared, "method": method}) for method in args.methods]
+    structure = configs[0].structure
+    for index, (method, config) in enumerate(zip(args.methods, configs, strict=True)):
+        if structure in config.structures:  # so that like is compared with like
+            configs[index] = PruningConfig.from_dict({**shared, "method": method, "structure": structure})
     evaluation, load = (
         options.evaluation_from(args),
         functools.partial(options.load_on_device, args.model, args.device, args.low_memory),

@@ -24,9 +24,13 @@ def plot_sweep(points: Sequence[Any], folder: Path) -> Iterator[str]:
     if first.confusion:
         _grid(methods, folder / "confusion.png", _confusion, "share of the true class", (2.9, 2.7))
         yield "confusion"
-    if with_experts := {name: row for name, row in methods.items() if all(point.kept for point in row)}:
+    if with_experts := {name: row for name, row in methods.items() if any(point.kept for point in row)}:
         _grid(
-            with_experts, folder / "experts.png", lambda p, x: draw_kept(p, x.kept, x.label), "share kept", (3.2, 2.5)
+            with_experts,
+            folder / "experts.png",
+            lambda p, x: draw_kept(p, x.kept or [[1]], x.label),
+            "share kept",
+            (3.2, 2.5),
         )
         yield "experts"
 

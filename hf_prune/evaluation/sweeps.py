@@ -17,7 +17,7 @@ from ..api import apply_pruning
 from ..config import FORMAT_VERSION, PruningConfig, check_number
 from ..errors import PruningError, suggest
 from ..methods import RandomConfig
-from ..report import pruning_report
+from ..report import kept_shares, pruning_report
 from ..tables import format_bytes, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
 from .calibrating import calibrate_for_all
@@ -29,6 +29,7 @@ _LIKE_THE_FIRST = (
     "min_units",
     "scope",
     "layout",
+    "keep_experts",
     "target_modules",
     "exclude_modules",
     "seed",
@@ -154,20 +155,19 @@ def sweep(
 
     def measure(name: str, config: PruningConfig) -> Point:
         pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
-        report = pruning_report(pruned)
-        return Point(name, config.to_dict(), report.sparsity, baseline.compare(pruned, beside), kept_shares(report))
+        return Point(
+            name,
+            config.to_dict(),
+            pruning_report(pruned).sparsity,
+            baseline.compare(pruned, beside),
+            kept_shares(pruned),
+        )
 
     points = []
     for name, config in logging.tqdm(grid, desc="Sweeping"):
         gc.collect()  # a model with hooks is in reference cycles
         points.append(measure(name, config))
     return Sweep(points, limits)
-
-
-def kept_shares(report: Any) -> list[list[float]]:
-    """For each layer of experts, the share of each expert that is left."""
-    layers = [row for row in report.layers if len(row.widths or ()) > 1]
-    return [[round(width * len(row.widths) / row.size, 3) for width in row.widths] for row in layers]
 
 
 def _grid(methods: Any, sparsities: Sequence[float]) -> list[tuple[str, PruningConfig]]:

@@ -11,17 +11,15 @@ from transformers import PreTrainedModel
 
 from ..calibration.sources import is_hub_id
 from ..calibration.statistics import fingerprint
-from ..checkpoint.record import new_record, read_record
+from ..checkpoint.record import TAGS, new_record, read_record
 from ..errors import PruningError
 from ..evaluation import plots
 from ..evaluation.results import RESULTS_NAME, Results
-from ..evaluation.sweeps import kept_shares
-from ..report import pruning_report
+from ..report import kept_shares
 from .card_text import card_text
 from .loading_snippet import head_of
 
 CARD_NAME = "README.md"
-TAGS = ("hf_prune", "pruned")
 PLOTS = {
     "pruning-changes.png": "The change in each score",
     "pruning-confusion.png": "Confusion matrices",
@@ -121,7 +119,7 @@ def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
     if results and results.confusion:
         plots.plot_confusion(results.confusion, folder / confusion)
         yield confusion
-    if kept := kept_shares(pruning_report(model)):
+    if kept := kept_shares(model):
         plots.plot_kept(kept, folder / experts)
         yield experts
     if histogram := new_record(model).get("gate_histogram"):

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..calibration.sources import is_hub_id
 from ..checkpoint.pretrained import load_model, load_processor
 from ..config import CONFIG_NAME
 from ..errors import PruningError
@@ -43,6 +44,7 @@ def push(
         model: A pruned model, or the folder of one. Neither is changed.
         results: For the card. Default: those in the folder.
         tokenizer: Or a processor, for a model in memory. Default: the one saved where it was loaded from.
+            False for none.
         private: If true, a repository that exists and is public is refused.
         revision: A branch, which is made if need be.
         commit: `commit_message`, `commit_description` or `create_pr`.
@@ -90,10 +92,11 @@ def push(
 
 def _save(model: Any, tokenizer: Any, folder: Path, max_shard_size: int | str) -> None:
     check_publishable(model)
-    if tokenizer is None and model.config.name_or_path:
-        tokenizer = load_processor(model.config.name_or_path)
+    origin = model.config.name_or_path
+    if tokenizer is None and (os.path.isdir(origin) or is_hub_id(origin)):
+        tokenizer = load_processor(origin)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    if tokenizer is not None:
+    if tokenizer not in (None, False):
         tokenizer.save_pretrained(folder)
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from .. import internals
 from ..api import finalize_pruning
@@ -105,7 +105,7 @@ class PruningCallback(TrainerCallback):
 
     def on_push_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         """The Trainer writes README.md anew just before it pushes, so our card goes beside it."""
-        if args.should_save and not has_adapters(model) and read_record(model):
+        if args.should_save and isinstance(model, PreTrainedModel) and not has_adapters(model) and read_record(model):
             from ..hub.card import build_card
 
             folder = Path(args.output_dir)

@@ -122,3 +122,9 @@ def test_audio_and_images_need_no_labels(family):
 def test_data_that_does_not_fit_the_model_is_refused(data, message):
     with pytest.raises(PruningError, match=message):
         calibrate(tiny.build("llama"), FISHER, data)
+
+
+def test_pairs_of_inputs_and_class_numbers_are_not_taken_for_weighted_sources():
+    model = apply_pruning(tiny.build("bert"), FisherConfig(sparsity=0.25), [(ids, 0) for ids in tiny.token_ids()])
+    [data] = model.config.hf_prune["calibration"]
+    assert (data["samples"], data["tokens"], data["sources"][0]["name"]) == (8, 192, "data that was passed in memory")
