@@ -26,14 +26,17 @@ class CompactLoader(HfQuantizer):
         internals.drop_experts_implementation(config, NAME)
         return config
 
+    update_tp_plan = update_attn_implementation  # the hook that older releases of transformers call there
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         apply_layout(model, self.quantization_config)
+        self._conversions = bitmask_conversions(model)
         if checkpoint_files:
             _check_tensors(model, _read_shapes(model, checkpoint_files), self.quantization_config)
 
-    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> list[Any]:
+    def update_weight_conversions(self, *_: Any) -> list[Any]:
         """A compact checkpoint has the model's own names, so none of the family's conversions applies."""
-        return bitmask_conversions(model)
+        return self._conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         internals.clear_quantized_flags(model)

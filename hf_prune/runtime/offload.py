@@ -69,6 +69,8 @@ def _fetch(module: nn.Module, hook: Any, tied: dict[str, str], folder: Any) -> I
             yield name, torch.empty(0)  # until it is tied again
         elif placeholder.is_meta:
             tensor = loader[key].to(placeholder.dtype)
+            if tensor.shape != placeholder.shape:
+                raise PruningError(f"The saved {key} is {list(tensor.shape)}, not {list(placeholder.shape)}.")
             in_memory = key in getattr(loader, "state_dict", loader)
             yield name, tensor.cpu() if in_memory else on_disk(tensor, folder or loader.save_folder or default_folder())
 
