@@ -76,6 +76,7 @@ class PruningConfig:
         scope: "global" ranking, or the same share of each "layer".
         layout: "compact", "portable" or "masked".
         keep_experts: With the portable layout, narrow the experts and remove none whole.
+        budget: What `sparsity` is a share of: the "stored" units, or those "active" for a token in calibration.
         routing: "native", or "child" to let a token's next experts fill in for pruned groups of atoms.
         refit: Refit the layer after removed MLP units or filters by least squares. Needs calibration data.
         target_modules: Names that modules end with, or one regular expression for the whole name.
@@ -98,6 +99,7 @@ class PruningConfig:
     scope: str | None = None
     layout: str | None = None
     keep_experts: bool = False
+    budget: str = "stored"
     routing: str = "native"
     refit: bool = False
     target_modules: str | Sequence[str] | None = None
@@ -154,6 +156,14 @@ class PruningConfig:
             )
         if self.keep_experts is True and self.structure == "expert":
             raise PruningError('keep_experts contradicts structure="expert".')
+        check_choice("budget", self.budget, ("stored", "active"))
+        if self.budget == "active" and not (
+            (self.structure, self.layout, self.routing) == ("unit", "compact", "native") and self.statistics
+        ):
+            raise PruningError(
+                'budget="active" needs compact units with the native routing, and a method that calibrates, '
+                "to see how often each expert is used."
+            )
         check_choice("routing", self.routing, ("native", "child"))
         if self.routing == "child" and (self.structure, self.layout) != ("unit", "compact"):
             raise PruningError('routing="child" needs structure="unit" and layout="compact".')

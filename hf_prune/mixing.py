@@ -96,7 +96,7 @@ class MixedBudget(Budget):
     def check_describable(self, model: nn.Module) -> None:
         """Every shape is, by construction."""
 
-    def select(self, scorer: Scorer) -> Plan:
+    def select(self, scorer: Scorer, tokens: object = None) -> Plan:
         """The shape that costs least for each atom that it removes."""
         sums, ranks = {}, {}
         for target in self.wholes:

@@ -105,7 +105,7 @@ class OneShot:
                 sums = self._collect(self.for_scores)
                 tokens = self._tokens(sums)
                 scorer = self._scorer(sums, tokens)
-                plan = self.budget.select(scorer)
+                plan = self.budget.select(scorer, tokens)
                 if self.config.routing == "child":
                     scores = {target.name: self.budget.scores(scorer, target) for target in self.targets}
                 shares = self._active_shares(plan, tokens)

@@ -45,7 +45,7 @@ class Budget:
         self, targets: Sequence[Target], config: PruningConfig, original_sizes: Mapping[str, int], clamp: bool = False
     ) -> None:
         self.config = config
-        self.pruned_before = set(original_sizes)
+        self.pruned_before = dict(original_sizes)
         self.pools: list[Pool] = []
         #: What the report should say about the plan.
         self.notes: list[str] = []
@@ -58,13 +58,17 @@ class Budget:
             count = round((config.sparsity or 0) * size) - gone
             # Whole groups may have overshot the same request before.
             slack = max(map(self._step, members)) // 2 * config.is_structured
-            feasible &= dead - slack <= count <= most or bool(config.pattern)
+            # An earlier step may have taken more of what is stored than of what is used.
+            least = -math.inf if config.budget == "active" else dead - slack
+            feasible &= least <= count <= most or bool(config.pattern)
             self.lowest, self.highest = max(self.lowest, (gone + dead) / size), min(self.highest, (gone + most) / size)
             self.pools.append(Pool(members, min(max(count, dead), most)))
         if not feasible and not clamp:
             raise PruningError(self.refusal(targets[0]))
         if config.one_width:
             self._follow_experts()
+        if config.budget == "active":
+            self.notes.append("The request was for a share of the targets' work per token. The share stored differs.")
 
     def _follow_experts(self) -> None:
         """MLPs lose the share that the routed experts lose, because one key of the config may size both."""
@@ -92,7 +96,7 @@ class Budget:
 
     @property
     def is_empty(self) -> bool:
-        return not any(pool.count for pool in self.pools)
+        return not (any(pool.count for pool in self.pools) or (self.config.budget == "active" and self.config.sparsity))
 
     def group_size(self, target: Target) -> int:
         if isinstance(target, WholeExperts):
@@ -142,8 +146,18 @@ class Budget:
         alive = target.alive()
         return scorer(target).to(alive.device).masked_fill(~alive, -math.inf)
 
-    def select(self, scorer: Scorer) -> Plan:
-        """Spend the budget on the lowest scores."""
+    def _by_use(self, pool: Pool, tokens: Mapping[str, Sequence[int]]) -> tuple[float, Tensor]:
+        """How much work must go from the pool, in units times tokens, and the tokens of each expert."""
+        usage = torch.tensor([count for t in pool.targets for count in tokens[t.name]], dtype=torch.float64).clamp(
+            min=1
+        )
+        now = torch.tensor([width for t in pool.targets for width in t.widths])
+        sizes = [(self.pruned_before.get(t.name, t.size), len(t.widths)) for t in pool.targets]
+        original = torch.tensor([size / experts for size, experts in sizes for _ in range(experts)])
+        return float((usage * (now - (1 - (self.config.sparsity or 0)) * original)).sum()), usage
+
+    def select(self, scorer: Scorer, tokens: Mapping[str, Sequence[int]] | None = None) -> Plan:
+        """Spend the budget on the lowest scores. `tokens` are those that each target's experts got."""
         scores = functools.partial(self.scores, scorer)
         plan: Plan = {}
         for pool in self.pools:
@@ -159,7 +173,10 @@ class Budget:
                     masks = select_experts([scores(target).cpu() for target in pool.targets], groups, pool.count)
                 else:
                     parts = [part for target in pool.targets for part in scores(target).cpu().split(target.widths)]
-                    kept = torch.cat(select_units(parts, groups, pool.count))
+                    amount = (
+                        self._by_use(pool, tokens) if tokens and self.config.budget == "active" else (pool.count, None)
+                    )
+                    kept = torch.cat(select_units(parts, groups, *amount))
                     masks = list(kept.split([target.size for target in pool.targets]))
             else:
                 masks = select_weights([functools.partial(scores, target) for target in pool.targets], pool.count)

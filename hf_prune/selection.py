@@ -78,17 +78,20 @@ def removable_groups(width: int, group_size: int, min_units: int | None) -> list
     return [min(group_size, width - start) for start in range(0, width, group_size)][kept_groups:][::-1]
 
 
-def nearest_prefix(sizes: Sequence[int], count: float) -> int:
+def nearest_prefix(sizes: Sequence[float], count: float) -> int:
     """How many of the groups, from the first, come nearest to `count` units."""
     totals = [0, *itertools.accumulate(sizes)]
     return min(range(len(totals)), key=lambda length: abs(totals[length] - count))
 
 
-def select_units(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], count: int) -> list[Tensor]:
+def select_units(
+    scores: Sequence[Tensor], groups: Sequence[Sequence[int]], count: float, usage: Tensor | None = None
+) -> list[Tensor]:
     """Remove the cheapest groups of all the experts together, as near to `count` units as whole groups come.
 
     `scores[e]` are the scores of expert `e` and `groups[e]` its `removable_groups`. A group costs its mean score,
-    which ranks whole groups as their sum would, and does not favour a short one.
+    which ranks whole groups as their sum would, and does not favour a short one. With `usage`, a unit of expert `e`
+    counts as `usage[e]` units, and the groups that cost least for what they count go.
     """
     orders = [expert.argsort(stable=True) for expert in scores]
     costs, sizes, owners, depths = [], [], [], []
@@ -103,9 +106,9 @@ def select_units(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], coun
         owners.append(torch.full_like(size, owner))
         depths.append(size.cumsum(0) / len(expert))
     by_depth = torch.cat(depths).argsort(stable=True)  # so that ties fall on all experts alike
-    ranking = by_depth[torch.cat(costs)[by_depth].argsort(stable=True)]
-    all_sizes = torch.cat(sizes)
-    gone = ranking[: nearest_prefix(all_sizes[ranking].tolist(), count)]
+    all_sizes, worth = torch.cat(sizes), 1 if usage is None else usage[torch.cat(owners)]
+    ranking = by_depth[(torch.cat(costs) / worth)[by_depth].argsort(stable=True)]
+    gone = ranking[: nearest_prefix((all_sizes * worth)[ranking].tolist(), count)]
     removed = torch.zeros(len(scores), dtype=torch.int64).index_add_(0, torch.cat(owners)[gone], all_sizes[gone])
     return [order.argsort() >= number for order, number in zip(orders, removed.tolist(), strict=True)]
 

@@ -29,6 +29,7 @@ def main() -> None:
     arguments.add_argument("--chunks", type=int, default=2, help="chunks of 512 tokens from each evaluation text")
     arguments.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments.add_argument("--rerouted", type=float, default=mixing.REROUTED, help="the mix's price of a whole expert")
+    arguments.add_argument("--tuning", action="store_true", help="use other chunks of the calibration sets instead")
     args = arguments.parse_args()
     mixing.REROUTED = args.rerouted
     print(machine())
@@ -37,6 +38,10 @@ def main() -> None:
         model, FisherConfig(sparsity=0.25), torch.stack(text_chunks(model, calibration_mix(args.data), samples=64))
     )
     chunks = evaluation_chunks(model, args.data)
+    if args.tuning:
+        c4, wikitext, gsm8k, _ = calibration_mix(args.data)
+        sources = zip(chunks, (wikitext, c4, gsm8k), strict=True)
+        chunks = {name: text_chunks(model, source, samples=args.chunks, seed=1) for name, source in sources}
     references = {name: Reference(model, texts[: args.chunks]) for name, texts in chunks.items()}
     rows = []
     for case in args.cases:

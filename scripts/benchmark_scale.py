@@ -32,7 +32,7 @@ def write_random_model(folder: Path, layers: int) -> int:
         start = int(torch.randint(len(noise) - shape.numel(), ()))
         return noise[start : start + shape.numel()].view(shape).clone() if shape[1:] else torch.ones(shape).bfloat16()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, (name, shape) in enumerate(shapes.items()):
         if ".experts." in name:
             block, _, kind = name.rpartition(".")
