@@ -21,6 +21,7 @@ from .methods import (
 )
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
+from .runtime.semi_structured import to_semi_structured
 from .training import PruningCallback, control_ticket, gate_penalty
 
 __all__ = [
@@ -54,4 +55,5 @@ __all__ = [
     "pruning_report",
     "register_method",
     "restore_shapes",
+    "to_semi_structured",
 ]

@@ -48,7 +48,7 @@ class _Unpack(ConversionOps):
         self.shape = shape
 
     def convert(self, input_dict: Any, source_patterns: list[str], target_patterns: list[str], **_: Any) -> Any:
-        [values], [bits] = (input_dict[pattern] for pattern in source_patterns)
+        [bits], [values] = (input_dict[pattern] for pattern in source_patterns)
         return {target_patterns[0]: unpack(values, bits, self.shape)}
 
     @property
@@ -59,11 +59,12 @@ class _Unpack(ConversionOps):
 class _Pack(ConversionOps):
     def convert(self, input_dict: Any, source_patterns: list[str], target_patterns: list[str], **_: Any) -> Any:
         [tensor] = input_dict[source_patterns[0]]
-        return dict(zip(target_patterns, pack(tensor), strict=True))
+        return dict(zip(target_patterns, reversed(pack(tensor)), strict=True))
 
 
 def converter(name: str, shape: Sequence[int], base_model_prefix: str) -> WeightConverter:
     """The conversion between one dense tensor and its two stored ones, in both directions."""
-    conversion = WeightConverter([f"^{name}", f"^{name}{SUFFIX}"], f"^{name}", [_Unpack(shape)])
+    # The longer name is first, because the other pattern matches it too.
+    conversion = WeightConverter([f"^{name}{SUFFIX}", f"^{name}"], f"^{name}", [_Unpack(shape)])
     conversion.scope_prefix, conversion.base_model_prefix = "", base_model_prefix
     return conversion

@@ -73,7 +73,7 @@ def read_card(path: Path) -> Any:
     from huggingface_hub import ModelCard
 
     try:
-        return ModelCard.load(path) if path.is_file() else None
+        return ModelCard(path.read_bytes().decode("utf-8-sig")) if path.is_file() else None
     except (ValueError, yaml.YAMLError) as error:
         raise PruningError(f"Cannot read the card {path}: {error}") from error
 

@@ -15,6 +15,7 @@ from hf_prune import (
     SparseGPTConfig,
     WandaConfig,
     apply_pruning,
+    load_on_disk,
     pruning_report,
 )
 from hf_prune.runtime.semi_structured import SemiStructuredLinear, to_semi_structured
@@ -138,3 +139,24 @@ def test_semi_structured_layers_free_the_dense_weights():
     before = torch.cuda.memory_allocated()
     to_semi_structured(model)
     assert before - torch.cuda.memory_allocated() > 0.3 * dense
+
+
+@pytest.mark.parametrize("route", ["cpu", "disk", "load_on_disk"])
+def test_an_offloaded_model_is_pruned_as_one_on_the_card_and_stays_off_it(route, tmp_path):
+    tiny.build("qwen3_moe", num_hidden_layers=8, num_experts=16, moe_intermediate_size=2048).save_pretrained(tmp_path)
+    config, ids = FisherConfig(sparsity=0.25), tiny.token_ids(1, 8)
+    expected = apply_pruning(tiny.load("qwen3_moe", tmp_path, device_map="cuda"), config, ids)
+    if route == "load_on_disk":
+        model = load_on_disk(tmp_path, "cuda")
+    else:
+        places = dict.fromkeys(("lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"), 0)
+        model = tiny.load(
+            "qwen3_moe", tmp_path, device_map=places | {"model.layers": route}, offload_folder=tmp_path / "w"
+        )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    apply_pruning(model, config, ids)
+    assert torch.cuda.max_memory_allocated() - before < pruning_report(model).bytes_before / 2
+    assert pruning_report(model).layers == pruning_report(expected).layers
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids.cuda()).logits.cuda(), expected(ids.cuda()).logits, atol=1e-4, rtol=1e-4)

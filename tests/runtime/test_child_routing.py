@@ -39,6 +39,12 @@ def test_with_nothing_pruned_it_equals_the_original(family, changes):
     torch.testing.assert_close(tiny.logits(model), expected)
 
 
+def routed(router, x):
+    """Logits, weights and indices. Older releases of transformers give granite's the other way round."""
+    outputs = router(x)
+    return outputs if outputs[0].is_floating_point() else outputs[::-1]
+
+
 @every_router
 def test_a_token_takes_the_best_children_of_its_best_experts(family, changes):
     original, model = families.build(family, **changes), families.build(family, **changes)
@@ -50,7 +56,7 @@ def test_a_token_takes_the_best_children_of_its_best_experts(family, changes):
     widths = pruning_report(apply_pruning(model, CHILDREN, statistics)).layers[-1].widths
     best_first = statistics[stock.name]["fisher"].view(families.EXPERTS, -1).argsort(descending=True, stable=True)
     x = torch.randn(40, 32)
-    logits, native_weights, native_index = native(x)
+    logits, native_weights, native_index = routed(native, x)
     scores = logits.sigmoid() if family == "laguna" else logits.exp()
     ranking = (scores + getattr(native, "e_score_correction_bias", 0)).argsort(descending=True)
     weights = scores * native_weights[:, :1] / scores.gather(1, native_index[:, :1])
@@ -62,7 +68,7 @@ def test_a_token_takes_the_best_children_of_its_best_experts(family, changes):
             expected[token] += weights[token, expert] * output
     for tokens in (2, 40):  # the decoding kernel, and the loop
         with torch.no_grad():
-            _, ranked_weights, ranked = router(x[:tokens])
+            _, ranked_weights, ranked = routed(router, x[:tokens])
             outputs = model.get_submodule(stock.name)(x[:tokens], ranked, ranked_weights)
         torch.testing.assert_close(outputs, expected[:tokens], atol=1e-4, rtol=1e-4)
 

@@ -207,7 +207,7 @@ def test_what_the_flags_do_not_explain_is_refused_before_calibration(change, mes
 
 
 def test_only_what_format_1_cannot_hold_is_written_as_format_2(tmp_path):
-    for family, version in (("qwen3_moe", 1), ("switch_transformers", 1), ("gpt_oss", 2), ("aria", 2)):
+    for family, version in (("qwen3_moe", 1), ("switch_transformers", 1), ("gpt_oss", 2), ("nemotron_h", 2)):
         apply_pruning(families.build(family), RandomConfig(**UNITS)).save_pretrained(tmp_path)
         assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format_version"] == version
 

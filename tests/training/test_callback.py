@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from hf_prune import (
     FisherConfig,
@@ -95,7 +96,9 @@ def test_the_best_model_is_never_a_denser_one(name, tmp_path):
 def test_accumulation_and_activation_checkpointing_change_nothing(name, tmp_path):
     settings = {"steps": 6, "optim": "sgd", "learning_rate": 0.1}
     plain = trainers.train(prepared(name), tmp_path, **settings)
-    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "activation_checkpointing": True}
+    is_renamed = "activation_checkpointing" in transformers.TrainingArguments.__dataclass_fields__
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    split["activation_checkpointing" if is_renamed else "gradient_checkpointing"] = True
     torch.testing.assert_close(
         trainers.train(prepared(name), tmp_path, **settings, **split).model.state_dict(),
         plain.model.state_dict(),
