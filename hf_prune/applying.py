@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from . import internals
 from .calibration.sources import is_hub_id
+from .calibration.statistics import fingerprint
 from .checkpoint.layout import extend_layout, read_layout
 from .checkpoint.record import new_record, original_experts, original_sizes, stored_name, write_record
 from .config import NEWEST_FORMAT, PruningConfig
@@ -77,8 +78,9 @@ def note_pruning(
     active_shares: Mapping[str, float] | None = None,
     data: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
+    origin: str | None = None,
 ) -> None:
-    """Add a step to the model's record. Call it before the targets change."""
+    """Add a step to the record. Call it before the targets change, or give the earlier fingerprint."""
     record = new_record(model)
     record["notes"] = [*notes, *(passed_over(model, config) if isinstance(targets[0], DenseUnits) else [])]
     record["configs"].append(config.to_dict())
@@ -102,7 +104,7 @@ def note_pruning(
             row.pop("active_share", None)
     if isinstance(model, PreTrainedModel):
         if len(record["configs"]) == 1 and is_hub_id(model.config.name_or_path):
-            record["base_model"] = model.config.name_or_path
+            record.update(base_model=model.config.name_or_path, base_fingerprint=origin or fingerprint(model))
         vars(model)["name_or_path"] = ""  # or peft would name the unpruned model as its adapters' base
     write_record(model, record)
 

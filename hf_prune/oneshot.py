@@ -97,7 +97,7 @@ class OneShot:
         if self.budget.is_empty:
             note_pruning(self.model, self.targets, self.config)
             return
-        fits, scores = [], {}
+        fits, scores, origin = [], {}, fingerprint(self.model)
         with _undone_on_error() as old_values:
             if self.method.solves:
                 plan, shares = self._solve(old_values), {}
@@ -113,7 +113,7 @@ class OneShot:
         with _uninterrupted():
             for consumer, weights in fits:
                 consumer.assign(weights)
-            note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes)
+            note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes, origin)
             if scores:
                 apply_child_routing(self.model, self.targets, plan, scores, self.budget.group_size(self.targets[0]))
             else:

@@ -1,6 +1,6 @@
 """What `import hf_prune` registers, so that transformers and peft handle pruned models with no further call."""
 
-import weakref
+import functools
 from typing import Any
 
 from torch import nn
@@ -9,7 +9,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 
 from .checkpoint.layout import NAME, CompactLayout
 from .checkpoint.loader import CompactLoader
-from .checkpoint.record import LISTENERS, TAGS
+from .checkpoint.record import read_record
 from .pending import pending_of
 from .structures.lora import has_adapters, mask_adapter
 from .upkeep import restore_masks
@@ -25,31 +25,20 @@ class Loader(CompactLoader):
         return model
 
 
-class _PushToHub:
-    """Stands in for one model's `push_to_hub`, which writes a generic card and leaves stale weights to be loaded."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep the weights until the next garbage collection
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _PushToHub, (self._model(),)
-
-    def __call__(self, repo_id: str, **options: Any) -> Any:
-        from .hub import push
-
-        model: Any = self._model()
-        if has_adapters(model):  # transformers pushes only those
-            return type(model).push_to_hub(model, repo_id, **options)
-        return push(model, repo_id, tokenizer=False, **options)  # the repository may have a newer one
+_stock_push = PreTrainedModel.push_to_hub
 
 
-def _prepare_for_the_hub(model: Any) -> None:
-    if isinstance(model, PreTrainedModel):
-        model.model_tags = list(dict.fromkeys([*(model.model_tags or ()), *TAGS]))
-        vars(model)["push_to_hub"] = _PushToHub(model)
+@functools.wraps(_stock_push)
+def _push_to_hub(model: Any, repo_id: str, **options: Any) -> Any:
+    # The stock method writes a generic card, and leaves older weights in the repository to be loaded in place of these.
+    if read_record(model) is None or has_adapters(model):
+        return _stock_push(model, repo_id, **options)
+    from .hub import push
+
+    return push(model, repo_id, tokenizer=False, **options)
 
 
-LISTENERS.append(_prepare_for_the_hub)
+PreTrainedModel.push_to_hub = _push_to_hub
 
 
 def _notice_peft(parent: nn.Module, name: str, module: Any) -> None:

@@ -1,7 +1,7 @@
 """The record of how a model was pruned: the `hf_prune` entry of its config."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,8 +20,6 @@ TAGS = (KEY, "pruned")
 #: Starts the names of the tensors that a schedule keeps in checkpoints during training.
 SCHEDULE_PREFIX = "hf_prune_schedule."
 _WATCHED = "_hf_prune_watches_loading"
-#: Each is called once with every model that is pruned in this process, or found to have been.
-LISTENERS: list[Callable[[nn.Module], None]] = []
 
 
 def stored_name(model: nn.Module, name: str) -> str:
@@ -51,6 +49,7 @@ def new_record(model: nn.Module) -> dict[str, Any]:
 def write_record(model: Any, record: dict[str, Any]) -> None:
     if isinstance(model, PreTrainedModel):
         own_config(model)
+        model.model_tags = list(dict.fromkeys([*(model.model_tags or ()), *TAGS]))
     watch_state_loading(model)
     setattr(model.config if isinstance(model, PreTrainedModel) else model, KEY, record)
 
@@ -60,8 +59,6 @@ def watch_state_loading(model: nn.Module) -> None:
     if _WATCHED not in vars(model):
         vars(model)[_WATCHED] = True
         model.register_load_state_dict_pre_hook(_before_loading)
-        for listener in LISTENERS:
-            listener(model)
 
 
 def _before_loading(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 
+from ..calibration.statistics import fingerprint
 from ..checkpoint.pretrained import load_config, load_processor
 from ..checkpoint.record import KEY
 from ..errors import PruningError
@@ -29,11 +30,14 @@ def run(args: argparse.Namespace) -> None:
     if args.card and not (record and os.path.isdir(args.model)):
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
     processor = load_processor(args.model)
-    baseline = Baseline(
-        options.load_on_device(unpruned, args.device, args.low_memory),
-        evaluation,
-        load_processor(unpruned) if processor is None else processor,
-    )
+    model = options.load_on_device(unpruned, args.device, args.low_memory)
+    if args.unpruned is None and record.get("base_fingerprint") != fingerprint(model):
+        raise PruningError(
+            f"The weights that were pruned are not those of {unpruned} now: they were trained or cast first, or it has "
+            "changed. Name the model to compare with, by --unpruned."
+        )
+    baseline = Baseline(model, evaluation, load_processor(unpruned) if processor is None else processor)
+    del model
     gc.collect()
     model = options.load_on_device(args.model, args.device, args.low_memory)
     results = baseline.compare(model)

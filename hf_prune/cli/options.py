@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..calibration.sources import TextSource, is_hub_id, open_tables, read_splits
+from ..calibration.sources import TextSource, is_hub_id, located, open_tables, read_splits
 from ..checkpoint.pretrained import load_model, load_on_disk
 from ..config import check_keys
 from ..errors import PruningError, suggest
@@ -65,11 +65,15 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     )
     group.add_argument("--run-code", action="store_true", help="allow tasks that execute what the model writes")
     group.add_argument("--labelled", metavar="X", help="for a classifier: a file, a folder or a Hub data set")
-    group.add_argument("--split", default="test", help="of that folder or data set; default: test")
+    group.add_argument("--split", help="of those Hub data sets or that folder; default: train for text, else test")
     group.add_argument("--speed", action=argparse.BooleanOptionalAction, default=speed, help="time both models")
     group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
-    group.add_argument("--cache", default=True, metavar="DIR", help="default: in the Hugging Face cache")
+    add_resources(parser)
+
+
+def add_resources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache", default=True, metavar="DIR", help="default: in the Hugging Face cache")
     parser.add_argument("--device", help='or "auto" to spread the model; default: the accelerator if there is one')
     parser.add_argument(
         "--low-memory",
@@ -85,10 +89,12 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
     for text in args.eval_text:
         named = re.fullmatch(r"([\w -]+)=(.+)", text)
         domain = {named[1]: named[2]} if named else Evaluation(texts=text).texts
+        if args.split:
+            domain = {name: TextSource(data, split=args.split) for name, data in domain.items()}
         if domain.keys() & texts.keys():
             raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
         texts |= domain
-    labelled = {} if args.labelled is None else _labelled(args.labelled, args.split)
+    labelled = {} if args.labelled is None else _labelled(args.labelled, args.split or "test", args.local_data)
     return Evaluation(
         texts=texts,
         samples=args.eval_samples,
@@ -107,9 +113,12 @@ def _task(text: str) -> Task:
     return Task(name, **settings)
 
 
-def _labelled(data: str, split: str) -> dict[str, Any]:
+def _labelled(data: str, split: str, local_data: str | None) -> dict[str, Any]:
     if is_hub_id(data):
-        return {"labelled": open_tables(TextSource(data, split=split))[0], "labelled_name": f"{data} {split}"}
+        return {
+            "labelled": open_tables(located(TextSource(data, split=split), local_data))[0],
+            "labelled_name": f"{data} {split}",
+        }
     splits = read_splits(data)
     if Path(data).expanduser().is_dir() and split not in splits:
         raise PruningError(f"{data!r} has the splits {list(splits)}, not {split!r}.{suggest(split, splits)}")

@@ -1,6 +1,7 @@
 """Carrying out a run of a recipe that does not train: prune a pretrained model once, or sweep it."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from ..checkpoint.pretrained import load_processor
 from ..evaluation import Baseline, Sweep, sweep
 from ..evaluation.calibrating import calibrate_for_all
 from ..report import pruning_report
-from .options import load_on_device
 from .prune import save_with_card
 from .recipe import Experiment
 
@@ -22,10 +22,10 @@ def run_sweep(experiment: Any, model: Any, evaluation: Any, calibration: Any, pr
     return result
 
 
-def run_pretrained(experiment: Experiment, folder: Path, name: str) -> dict[str, Any]:
+def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Callable[[str], Any]) -> dict[str, Any]:
     """Runs share their calibration through the cache."""
     assert isinstance(experiment.model, str)
-    load, processor = functools.partial(load_on_device, experiment.model), load_processor(experiment.model)
+    load, processor = functools.partial(loader, experiment.model), load_processor(experiment.model)
     if experiment.sweep:
         return {
             "sweep": run_sweep(

@@ -13,11 +13,13 @@ from ..config import PruningConfig
 from ..errors import PruningError
 from ..evaluation import Baseline, Results
 from ..hub import write_card
+from ..hub.card import copy_card
 from ..methods.during_training import TrainingConfig
 from ..oneshot import OneShot
 from ..report import pruning_report
 from ..runtime.paging import is_paged
 from . import options
+from .recipe_sections import read_calibration
 from .values import value
 
 
@@ -39,7 +41,10 @@ def run(args: argparse.Namespace) -> None:
     with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
         team = team_for(model, int(os.environ.get("WORLD_SIZE", "1")) > 1)
-        pruning, baseline = OneShot(model, config, args.calibration, processor, team), None
+        pruning, baseline = (
+            OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team),
+            None,
+        )
         pruning.check_data()
         if evaluation.has_quality or evaluation.speed:
             if team.size > 1:
@@ -55,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
         if results:
             print(f"\n{results}")
         config.save_pretrained(folder)
+        copy_card(Path(args.output).expanduser(), folder)
         save_with_card(model, processor, results, folder, Path(args.output).resolve().name)
     print(f"\nSaved to {args.output}")
 

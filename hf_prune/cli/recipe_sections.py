@@ -10,8 +10,9 @@ from ..config import PruningConfig, check_keys
 from ..errors import PruningError
 from ..evaluation import Evaluation, Task
 
-#: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run.
-_NOT_IN_RECIPES = ("run_code", "labelled", "labelled_name", "local_data")
+#: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,
+#: for lm-eval's part of it is pickled.
+_NOT_IN_RECIPES = ("run_code", "labelled", "labelled_name", "local_data", "cache")
 
 
 @dataclass(kw_only=True)

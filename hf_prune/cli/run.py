@@ -1,12 +1,13 @@
 """Run the experiments of a YAML recipe, and write their models, results and plots."""
 
 import argparse
+import functools
 import gc
 import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
 from ..tables import format_table, markdown_table
+from . import options
 from .experiment import run_experiment
 from .pretrained_run import run_pretrained
 from .recipe import Experiment, read_recipe
@@ -26,18 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", type=setting, nargs="*", metavar="KEY=VALUE", help="such as data.path=FOLDER")
     parser.add_argument("--only", action="append", default=[], metavar="RUN", help="just this one of the recipe's runs")
     parser.add_argument("--run-code", action="store_true", help="allow task files, and tasks that execute code")
+    options.add_resources(parser)
     parser.add_argument("--output", metavar="DIR", help="default: outputs/ and the recipe's name")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results in DIR")
 
 
 def run(args: argparse.Namespace) -> None:
     experiments = read_recipe(args.recipe, args.overrides, args.only, args.run_code)
+    for experiment in experiments.values():
+        experiment.evaluation.cache = args.cache
+    load = functools.partial(options.load_on_device, device=args.device, low_memory=args.low_memory)
     output = args.output or Path("outputs", Path(args.recipe).stem)
     results: dict[str, list[dict[str, Any]]] = {}
     table = ""
     with output_folder(output, args.overwrite) as folder:
         try:
-            for label, result in _results(experiments, folder, Path(output).resolve().name):
+            for label, result in _results(experiments, folder, Path(output).resolve().name, load):
                 results.setdefault(label, []).append(result)
                 table = _write_results(results, folder)
         except BaseException:
@@ -48,13 +54,15 @@ def run(args: argparse.Namespace) -> None:
     print(f"{table}\nSaved to {output}")
 
 
-def _results(experiments: dict[str, Experiment], folder: Path, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _results(
+    experiments: dict[str, Experiment], folder: Path, prefix: str, load: Callable[[str], Any]
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each run's name and result. `prefix` is the name that `folder` will have."""
     loaded: dict[str, tuple[Splits, dict[int, Any]]] = {}
     for name, experiment in experiments.items():
         if experiment.training is None:
             gc.collect()
-            yield name, run_pretrained(experiment, folder / name, f"{prefix}/{name}")
+            yield name, run_pretrained(experiment, folder / name, f"{prefix}/{name}", load)
             continue
         key = repr((experiment.data, experiment.model))
         if key not in loaded:

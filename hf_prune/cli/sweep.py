@@ -8,6 +8,7 @@ from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..evaluation import sweep
 from . import options
+from .recipe_sections import read_calibration
 from .values import setting, value
 
 
@@ -35,8 +36,8 @@ def run(args: argparse.Namespace) -> None:
         functools.partial(options.load_on_device, args.model, args.device, args.low_memory),
     )
     with output_folder(args.output, args.overwrite) as folder:
-        processor = load_processor(args.model)
-        result = sweep(load, configs, args.sparsities, evaluation, args.calibration, processor, dict(args.budget))
+        processor, calibration = load_processor(args.model), read_calibration(args.calibration, args.local_data)
+        result = sweep(load, configs, args.sparsities, evaluation, calibration, processor, dict(args.budget))
         print(result)
         result.save(folder)
     print(f"\nSaved to {args.output}")

@@ -11,6 +11,7 @@ from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_tokenizer
 from ..calibration.naming import name_data
 from ..calibration.statistics import fingerprint
+from ..checkpoint.record import new_record
 from ..config import check_integer, check_keys
 from ..errors import PruningError
 from ..structures.lora import without_adapters
@@ -29,7 +30,7 @@ class Evaluation:
     """What to measure. Sizes always are.
 
     Args:
-        texts: For loss, perplexity and KL: text in any form that `calibration=` takes, or a dict of domains by name.
+        texts: For loss, perplexity and KL: text as `calibration=` takes it, a tensor of ids, or a dict of those.
         samples: How many chunks of each domain, or a dict of such numbers by name.
         length: Tokens in each chunk.
         tasks: Names of suites or lm-eval tasks, paths of task files, or `Task`s.
@@ -90,7 +91,7 @@ class Baseline:
     def __init__(self, model: Any, evaluation: Evaluation, tokenizer: Any = None) -> None:
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
-        key = model_key(model)
+        key, self._earlier_steps = model_key(model), len(new_record(without_adapters(model))["configs"])
         self._references = {name: Reference(model, ids, self.cache, key) for name, ids in chunks.items()}
         self._chunk_counts = {name: len(ids) for name, ids in chunks.items()}
         self._scores = [self._task_scores(run, model, key) for run in self._tasks]
@@ -178,6 +179,7 @@ class Baseline:
             confusion=confusion,
             timing=costs.describe_timing(model, self._timed, self._generates) if self._timed else None,
             model=fingerprint(model),
+            earlier_steps=self._earlier_steps,
         )
 
     def _text_metrics(self, name: str, model: Any, key: str) -> list[Metric]:

@@ -22,6 +22,10 @@ NAMES = ("accuracy", "macro F1", "macro precision", "macro recall")
 _BATCH_SIZE = 32
 _MAX_EXAMPLES = 200_000
 _LABELS = ("labels", "label")
+_PAIRS = (
+    *(("text", "text_pair"), ("question", "sentence"), ("question", "passage"), ("premise", "hypothesis")),
+    *(("sentence1", "sentence2"), ("question1", "question2")),
+)
 _TEXTS, _IMAGES = ("text", "sentence"), ("image", "img")
 
 
@@ -96,23 +100,39 @@ def _encode(model: Any, rows: list[Mapping[str, Any]], label: str, processor: An
         ids = [
             {key: row[key] for key in ("input_ids", "token_type_ids", "attention_mask") if key in row} for row in rows
         ]
-        return resolve_tokenizer(model, processor).pad(ids, return_tensors="pt")
+        return _padding_tokenizer(model, processor).pad(ids, return_tensors="pt")
     if (main := getattr(model, "main_input_name", "")) in rows[0]:
         return {main: torch.stack([torch.as_tensor(row[main]) for row in rows])}
     others = [column for column in rows[0] if column != label]
+    by_name = {str(column).strip().lower(): column for column in others}
+    pair = next(([by_name[name] for name in pair] for pair in _PAIRS if set(pair) <= by_name.keys()), None)
+    if main == "input_ids" and pair:
+        return _tokenize(model, processor, rows, pair)
     column = others[0] if len(others) == 1 else _column(rows[0], _TEXTS if main == "input_ids" else _IMAGES, "input")
-    values = [row[column] for row in rows]
     if main == "input_ids":
-        if not all(isinstance(value, str) for value in values):
-            raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
-        tokenizer = resolve_tokenizer(model, processor)
-        length = min(context_length(model), tokenizer.model_max_length)
-        texts = [value.replace("\r\n", "\n") for value in values]
-        return tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
+        return _tokenize(model, processor, rows, [column])
+    values = [row[column] for row in rows]
     if not isinstance(processor, transformers.BaseImageProcessor) or not all(hasattr(v, "convert") for v in values):
         raise PruningError(f"This model needs images in the column {column!r}, and its image processor as tokenizer=.")
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
     return processor([image.convert(mode) for image in values], return_tensors="pt")
+
+
+def _padding_tokenizer(model: Any, processor: Any) -> Any:
+    tokenizer = resolve_tokenizer(model, processor)
+    if tokenizer.pad_token is None:
+        raise PruningError("Rows are batched, and the tokenizer has no pad token. Give it the one that the model uses.")
+    return tokenizer
+
+
+def _tokenize(model: Any, processor: Any, rows: list[Mapping[str, Any]], columns: list[str]) -> Mapping[str, Any]:
+    for column in columns:
+        if not all(isinstance(row[column], str) for row in rows):
+            raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
+    tokenizer = _padding_tokenizer(model, processor)
+    texts = ([row[column].replace("\r\n", "\n") for row in rows] for column in columns)
+    length = min(context_length(model), tokenizer.model_max_length)
+    return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
 
 
 def _class_numbers(model: Any, labels: Any) -> Tensor:

@@ -12,8 +12,8 @@ from ..errors import PruningError
 from ..tables import format_bytes, format_table
 
 RESULTS_NAME = "evaluation.json"
-QUALITY_HEADER = ("data", "metric", "unpruned", "pruned", "change", "95% interval", "examples")
-COST_HEADER = ("", "unpruned", "pruned", "ratio")
+#: A header and rows.
+Table = tuple[list[str], list[list[str]]]
 #: For each cost, its label and its format.
 COSTS = {
     "bytes": ("stored", format_bytes),
@@ -91,9 +91,33 @@ class Results:
     timing: str | None = None
     #: The fingerprint of the pruned model.
     model: str
+    #: How many times the model that it is compared with had been pruned itself.
+    earlier_steps: int = 0
 
     def __getitem__(self, key: tuple[str, str]) -> Metric:
         return {(metric.dataset, metric.name): metric for metric in self.metrics}[key]
+
+    @property
+    def baseline(self) -> str:
+        """What to call the model that it is compared with."""
+        return "before" if self.earlier_steps else "unpruned"
+
+    @property
+    def caveat(self) -> str | None:
+        text = "The model that it is compared with was pruned already. The loss against the original is not measured."
+        return text if self.earlier_steps else None
+
+    def added_to(self, older: Self) -> Self:
+        """These results, with whatever else was measured on the same model before."""
+        if (older.model, older.earlier_steps) != (self.model, self.earlier_steps):
+            return self
+        metrics = {(metric.dataset, metric.name): metric for metric in (*older.metrics, *self.metrics)}
+        rest = {"confusion": self.confusion or older.confusion, "timing": self.timing or older.timing}
+        return dataclasses.replace(self, metrics=list(metrics.values()), costs=older.costs | self.costs, **rest)  # type: ignore[arg-type]
+
+    def quality_table(self) -> Table:
+        header = ["data", "metric", self.baseline, "pruned", "change", "95% interval", "examples"]
+        return header, [metric.row() for metric in self.metrics]
 
     def headline_metrics(self) -> list[Metric]:
         """KL for each text, accuracy for a classifier, and all that a task gives."""
@@ -117,16 +141,16 @@ class Results:
         """The efficiency coefficient: quality retained times speed-up."""
         return None if self.retained is None or self.speed_up is None else self.retained * self.speed_up
 
-    def cost_rows(self) -> list[list[str]]:
-        return [
+    def cost_table(self) -> Table:
+        return ["", self.baseline, "pruned", "ratio"], [
             [label, *map(show, self.costs[name]), f"{self.costs[name][1] / self.costs[name][0]:.2f}x"]
             for name, (label, show) in COSTS.items()
             if name in self.costs
         ]
 
     def __str__(self) -> str:
-        quality = [format_table(QUALITY_HEADER, [metric.row() for metric in self.metrics])] if self.metrics else []
-        return "\n\n".join([*quality, format_table(COST_HEADER, self.cost_rows()), *filter(None, [self.timing])])
+        quality = [format_table(*self.quality_table())] if self.metrics else []
+        return "\n\n".join([*quality, format_table(*self.cost_table()), *filter(None, [self.timing, self.caveat])])
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from transformers import PreTrainedModel
 
@@ -29,6 +31,8 @@ PLOTS = {
 _START, _END = "<!-- hf_prune: start. This section is generated. -->", "<!-- hf_prune: end -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
 _OURS = {"measured_with": "hf_prune"}
+#: The key of the metadata that says which of its other values we filled in.
+_GENERATED = "hf_prune_generated"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
@@ -38,8 +42,8 @@ def write_card(
     """Write README.md and its plots into the model's folder, and return the `ModelCard`.
 
     Args:
-        results: What `Baseline.compare` gave for this model. They are saved beside the card. Default: those saved
-            there before, if they are of these weights.
+        results: What `Baseline.compare` gave for this model. They are saved beside the card, and added to any
+            that are there of the same weights.
         name: What the snippet loads. Default: the folder's name.
     """
     folder = Path(folder).expanduser()
@@ -56,14 +60,15 @@ def check_publishable(model: Any) -> None:
         raise PruningError("This model has not been pruned.")
 
 
-def matching_results(model: Any, results: Results | None, folder: Path | None) -> Results | None:
-    """The given results, which must be this model's, or else the folder's if they are."""
+def matching_results(model: Any, results: Results | None, *folders: Path) -> Results | None:
+    """The given results, which must be this model's, and those in the folders that are."""
     check_publishable(model)
-    if results is not None and results.model != fingerprint(model):
+    own = fingerprint(model)
+    if results is not None and results.model != own:
         raise PruningError("These results are of another model, or of this one with other weights. Measure it again.")
-    if results is None and folder is not None and (folder / RESULTS_NAME).exists():
-        saved = Results.from_pretrained(folder)
-        return saved if saved.model == fingerprint(model) else None
+    for folder in folders:
+        if (folder / RESULTS_NAME).exists() and (saved := Results.from_pretrained(folder)).model == own:
+            results = results.added_to(saved) if results else saved
     return results
 
 
@@ -82,13 +87,36 @@ def authors_text(card: Any) -> str:
     return _SECTION.sub("", card.text).strip() if card else ""
 
 
+def authors_metadata(card: Any) -> dict[str, Any]:
+    """All but what we filled in, unless the author has changed it since."""
+    data = card.data.to_dict() if card else {}
+    generated = data.pop(_GENERATED, {})
+    return {key: value for key, value in data.items() if generated.get(key) != value}
+
+
+def pictures(card: Any, folder: Path) -> list[str]:
+    """The files inside the folder that the author's text shows."""
+    links = re.findall(r"""!\[[^\]]*\]\(<?([^)>\s]+)|\bsrc=["']([^"']+)""", authors_text(card))
+    files = ((folder / unquote("".join(link))).resolve() for link in links)
+    inside = (file for file in files if file.is_relative_to(folder.resolve()) and file.is_file())
+    return [file.relative_to(folder.resolve()).as_posix() for file in inside]
+
+
+def copy_card(old: Path, new: Path) -> None:
+    """Carry an author's card and its pictures over to the folder that will replace theirs."""
+    card = read_card(old / CARD_NAME)
+    for name in (CARD_NAME, *pictures(card, old)) if card else ():
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(old / name, new / name)
+
+
 def build_card(model: Any, name: str, results: Results | None, card: Any, saved: Path, output: Path) -> Any:
     """Update a card, or make one, for the model that is in `saved`. Plots and results are written to `output`."""
     from huggingface_hub import ModelCard
 
     card = card or ModelCard("---\n{}\n---\n")
     output.mkdir(parents=True, exist_ok=True)
-    _update_metadata(card.data, model, name, results)
+    _update_metadata(card, model, name, results)
     extras = {"plots": {file: PLOTS[file] for file in _draw(model, results, output)}, "processor": _processor(saved)}
     if results:
         results.save_pretrained(output)
@@ -127,17 +155,18 @@ def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
         yield gates
 
 
-def _update_metadata(data: Any, model: Any, name: str, results: Results | None) -> None:
+def _update_metadata(card: Any, model: Any, name: str, results: Results | None) -> None:
     from huggingface_hub import EvalResult
 
     base, task = new_record(model).get("base_model"), head_of(model)[1]
+    data, own = card.data, authors_metadata(card)
     data.tags = list(dict.fromkeys([*(data.tags or ()), *TAGS]))
-    data.library_name = data.library_name or "transformers"
-    data.pipeline_tag = data.pipeline_tag or task
-    data.base_model = data.base_model or base
-    if not data.license:
-        for key, value in _licence(model.config.name_or_path, base).items():
-            setattr(data, key, value)
+    licence = {} if "license" in own else _licence(model.config.name_or_path, base)
+    found = {"library_name": "transformers", "pipeline_tag": task, "base_model": base, **licence}
+    generated = {key: value for key, value in found.items() if value and key not in own}
+    for key in {*(data.get(_GENERATED) or ()), *generated} - own.keys():
+        data[key] = generated.get(key)
+    data[_GENERATED] = generated
     data.eval_results = [
         *(result for result in data.eval_results or () if not _OURS.items() <= (result.metric_args or {}).items()),
         *(
@@ -154,7 +183,8 @@ def _update_metadata(data: Any, model: Any, name: str, results: Results | None) 
             for metric in (results.metrics if results else ())
         ),
     ] or None
-    data.model_name = (data.model_name or name.rpartition("/")[2]) if data.eval_results else None
+    if data.eval_results:
+        data.model_name = data.model_name or name.rpartition("/")[2]
 
 
 def _licence(origin: str, base: str | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..checkpoint.record import new_record
 from ..config import PruningConfig
-from ..evaluation.results import COST_HEADER, COSTS, QUALITY_HEADER, Metric, Results
+from ..evaluation.results import COSTS, Results
 from ..report import pruning_report
 from ..tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
@@ -21,9 +21,9 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
     measured = results or Results(metrics=[], costs=_sizes(report), model="")
     parts = [
         _summary(model, record, report, licence),
-        "\n".join(f"> - {line}" for line in _warnings(model, measured.metrics)),
+        "\n".join(f"> - {line}" for line in _warnings(model, measured)),
         "## Quality",
-        *_quality(measured.metrics),
+        *_quality(measured),
         "## Size and speed",
         *_costs(measured),
         "## How it was pruned",
@@ -33,7 +33,7 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
         "## Loading",
         loading_section(model, name, extras["processor"]),
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def _sizes(report: Any) -> dict[str, tuple[float, float]]:
@@ -56,15 +56,18 @@ def _summary(model: Any, record: Mapping[str, Any], report: Any, licence: str | 
     )
 
 
-def _warnings(model: Any, metrics: list[Metric]) -> Iterator[str]:
+def _warnings(model: Any, results: Results) -> Iterator[str]:
     """Every score that fell, the worst first, so that one that held cannot hide them. Then what was not measured."""
-    scores = [m for m in metrics if m.kind != "text" and (m.kind != "classification" or m.name == "accuracy")]
+    metrics = results.metrics
+    scores = [metric for metric in metrics if metric.kind != "text"]
+    if results.caveat:
+        yield f"**{results.caveat}**"
     for metric in sorted(scores, key=lambda m: -m.harm / abs(m.before or 1)):
         dataset, name, before, after, change, interval, _ = map(markdown_text, metric.row())
         line = f"{dataset} ({name}) goes from {before} to {after}: {change}"
         if metric.is_worse:
             yield f"**{line}**, with a 95% interval of {interval}."
-        elif metric.harm > 0:
+        elif metric.harm > 0 and (metric in results.headline_metrics() or metric.harm > 0.01):
             yield f"{line}. The 95% interval, {interval}, does not rule out chance, nor a larger loss."
     if kl := [metric for metric in metrics if metric.name == "kl"]:
         worst = max(kl, key=lambda metric: metric.after)
@@ -81,17 +84,20 @@ def _warnings(model: Any, metrics: list[Metric]) -> Iterator[str]:
         yield "**No generated answers were scored.** Arithmetic and code can collapse while other figures hardly move."
 
 
-def _quality(metrics: list[Metric]) -> Iterator[str]:
+def _quality(results: Results) -> Iterator[str]:
+    metrics = results.metrics
     if not metrics:
         yield "Not measured."
         return
-    yield markdown_table(QUALITY_HEADER, [m.row() for m in metrics], [m.is_worse and m.kind != "text" for m in metrics])
-    kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." * (metrics[0].kind == "text")
+    yield markdown_table(*results.quality_table(), bold=[m.is_worse and m.kind != "text" for m in metrics])
+    kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." * any(
+        m.kind == "text" for m in metrics
+    )
     yield f"Each interval is that of the change, paired on the same examples.{kl} Nothing else was measured."
 
 
 def _costs(results: Results) -> Iterator[str]:
-    yield markdown_table(COST_HEADER, results.cost_rows())
+    yield markdown_table(*results.cost_table())
     yield markdown_text(results.timing) if results.timing else f"Speed and {COSTS['peak_bytes'][0]} were not measured."
 
 

@@ -13,14 +13,26 @@ from ..checkpoint.pretrained import load_model, load_processor
 from ..config import CONFIG_NAME
 from ..errors import PruningError
 from ..evaluation.results import RESULTS_NAME, Results
-from .card import CARD_NAME, PLOTS, authors_text, build_card, check_publishable, matching_results, read_card
+from .card import (
+    CARD_NAME,
+    PLOTS,
+    authors_metadata,
+    authors_text,
+    build_card,
+    check_publishable,
+    matching_results,
+    pictures,
+    read_card,
+)
 
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("vocab.txt", "merges.txt", "normalizer.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
 #: What is pushed from a folder beside the weights. Data, logs and optimizer states that lie there are not.
 _PUBLISHED = (
     *("config.json", "generation_config.json", CONFIG_NAME, "*processor_config.json", "LICENSE*", "NOTICE*"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-    *("vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken", "normalizer.json", "chat_template.*"),
-    "additional_chat_templates/*.jinja",
+    *_TOKENIZER,
 )
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
@@ -42,7 +54,7 @@ def push(
 
     Args:
         model: A pruned model, or the folder of one. Neither is changed.
-        results: For the card. Default: those in the folder.
+        results: For the card. Those of the same weights in its folder or the repository are added.
         tokenizer: Or a processor, for a model in memory. Default: the one saved where it was loaded from.
             False for none.
         private: If true, a repository that exists and is public is refused.
@@ -56,22 +68,24 @@ def push(
     with tempfile.TemporaryDirectory(prefix="hf_prune-push-") as staging:
         if isinstance(model, str | os.PathLike):
             folder = Path(model).expanduser().absolute()
-            model = load_model(str(folder))
+            model, card = load_model(str(folder)), read_card(folder / CARD_NAME)
+            files = _files(folder, card)
         else:
-            folder = Path(staging, "model")
+            folder, card = Path(staging, "model"), None
             _save(model, tokenizer, folder, max_shard_size)
-        results, card = matching_results(model, results, folder), read_card(folder / CARD_NAME)
+            files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+        origin = model.config.name_or_path
+        results = matching_results(model, results, *([Path(origin)] if os.path.isdir(origin) else []))
         api, generated = HfApi(token=token), Path(staging, "card")
         try:
             repo = _open_repo(api, repo_id, private, revision)
             remote = {file.rfilename for file in repo.siblings or ()}
-            files = _files(folder, model, authors_text(card))
-            if CARD_NAME in remote and not authors_text(card):
-                old = read_card(Path(api.hf_hub_download(repo.id, CARD_NAME, revision=repo.sha)))
-                for key, value in (card.data.to_dict() if card else {}).items():
-                    if key != "model-index" and not old.data.get(key):
-                        old.data[key] = value
-                card = old
+            for name in remote & {CARD_NAME, RESULTS_NAME}:
+                old = Path(api.hf_hub_download(repo.id, name, revision=repo.sha))
+                if name == RESULTS_NAME:
+                    results = matching_results(model, results, old.parent)
+                elif not authors_text(card):
+                    card = _with_metadata_of(card, read_card(old))
             card = build_card(model, repo.id, results, card, folder, generated)
             card.data.tags = list(
                 dict.fromkeys(
@@ -111,26 +125,35 @@ def _open_repo(api: Any, repo_id: str, private: bool | None, revision: str | Non
     return api.model_info(repo.id, revision=revision)
 
 
-def _files(folder: Path, model: Any, text: str) -> dict[str, Path]:
+def _with_metadata_of(local: Any, remote: Any) -> Any:
+    for key, value in authors_metadata(local).items():
+        if key != "model-index":
+            remote.data[key] = [*(remote.data.tags or ()), *value] if key == "tags" else value
+    return remote
+
+
+def _files(folder: Path, card: Any) -> dict[str, Path]:
     """The weights that transformers would load, the files that go with them, and the pictures in the author's text."""
     names = {"model.safetensors"}
     if not (folder / "model.safetensors").exists():
         index = folder / "model.safetensors.index.json"
         names = {index.name, *json.loads(index.read_bytes())["weight_map"].values()}
-    patterns = (*_PUBLISHED, *(["modeling_*.py", "configuration_*.py"] if hasattr(model.config, "auto_map") else []))
-    for file in (*folder.glob("*"), *folder.glob("*/*")):
-        name = file.relative_to(folder).as_posix()
-        usual = any(fnmatch.fnmatch(name, p) and name.count("/") == p.count("/") for p in patterns)
-        if file.is_file() and (usual or (file.suffix.lower() in (".png", ".jpg", ".svg", ".gif") and name in text)):
-            names.add(name)
-    return {name: folder / name for name in sorted(names)}
+    processor = load_processor(str(folder))
+    vocabularies = getattr(getattr(processor, "tokenizer", processor), "vocab_files_names", {}).values()
+    for pattern in (*_PUBLISHED, *vocabularies):
+        names |= {file.relative_to(folder).as_posix() for file in folder.glob(pattern) if file.is_file()}
+    return {name: folder / name for name in sorted({*names, *pictures(card, folder)})}
 
 
 def _commit(api: Any, repo: Any, files: dict[str, Path], remote: set[str], options: dict[str, Any]) -> Any:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME)
-    stale = [name for name in sorted(remote - files.keys()) if name in ours or _WEIGHTS.fullmatch(name)]
+    ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME, *(_TOKENIZER if "tokenizer_config.json" in files else ()))
+    stale = [
+        name
+        for name in sorted(remote - files.keys())
+        if _WEIGHTS.fullmatch(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in ours)
+    ]
     operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(name, file) for name, file in files.items())]
     options["commit_message"] = options.get("commit_message") or "Upload pruned model"
     return api.create_commit(repo.id, operations, parent_commit=repo.sha, **options)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from .. import internals
 from ..api import finalize_pruning
-from ..checkpoint.record import read_record
+from ..checkpoint.record import TAGS, read_record
 from ..errors import PruningError
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..pending import pending_of
@@ -108,6 +108,7 @@ class PruningCallback(TrainerCallback):
         if args.should_save and isinstance(model, PreTrainedModel) and not has_adapters(model) and read_record(model):
             from ..hub.card import build_card
 
+            model.add_model_tags(list(TAGS))
             folder = Path(args.output_dir)
             name = args.hub_model_id or folder.resolve().name
             build_card(model, name, None, None, folder, folder).save(folder / "PRUNING.md")

@@ -9,6 +9,7 @@ from sklearn import metrics
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning
 from hf_prune.cache import model_key
 from hf_prune.evaluation import Baseline, Evaluation, classification_metric
+from hf_prune.evaluation.classification import read_labelled
 from hf_prune.evaluation.memory import peak_bytes
 from tests import tiny
 
@@ -128,3 +129,10 @@ def test_the_evaluate_metric_equals_scikit_learns():
 def test_what_cannot_be_measured_is_refused(family, settings, message):
     with pytest.raises(PruningError, match=message):
         Baseline(tiny.build(family), Evaluation(**settings), tiny.tokenizer())
+
+
+def test_both_texts_of_a_pair_reach_the_model():
+    [(batch, _)] = read_labelled(
+        tiny.build("bert"), [{"question": "ab", "sentence": "cde", "label": 1}], tiny.tokenizer(), 1
+    )
+    assert batch.inputs["input_ids"].tolist() == [tiny.tokenizer()("ab", "cde")["input_ids"]]

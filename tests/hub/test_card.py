@@ -73,3 +73,25 @@ def test_any_cell_is_shown_as_it_was_typed(text):
     page = MarkdownIt("gfm-like", {"linkify": False}).render(markdown_table(["h"], [[text]]))
     cell = page.partition("<td>")[2].partition("</td>")[0]
     assert "<" not in cell and html.unescape(cell) == " ".join(text.split())
+
+
+def test_new_results_are_added_to_those_of_the_same_weights(tmp_path):
+    model, results = measured()
+    write_card(model, tmp_path, results)
+    write_card(model, tmp_path, measured("code")[1])
+    assert {metric.dataset for metric in Results.from_pretrained(tmp_path).metrics} == {"wiki", "code"}
+
+
+def test_a_comparison_with_a_pruned_model_is_not_passed_off_as_one_with_the_original(tmp_path):
+    model, _ = measured()
+    baseline = Baseline(model, Evaluation(texts=tiny.token_ids(), speed=False))
+    text = write_card(model, tmp_path, baseline.compare(apply_pruning(model, MagnitudeConfig(sparsity=0.6)))).text
+    assert "was pruned already" in text.split("> - ")[1] and "| unpruned |" not in text
+
+
+def test_a_lost_class_is_shown_though_accuracy_holds(tmp_path):
+    model, results = measured()
+    held = dataclasses.replace(score("d", 0.94, 0.95, (-0.01, 0.02), "classification"), name="accuracy")
+    lost = dataclasses.replace(score("d", 0.8, 0.5, (-0.4, -0.2), "classification"), name="macro F1")
+    text = write_card(model, tmp_path, dataclasses.replace(results, metrics=[held, lost])).text
+    assert "macro F1" in text.split("> - ")[1] and "No measured score fell" not in text

@@ -156,3 +156,41 @@ def test_the_trainers_push_gives_a_loadable_repository_that_tells_how_it_was_pru
     assert "hf_prune" in card_of(hub, "user/t").data.tags
     assert b"by the method gate" in hub.repos["user/t"].files["PRUNING.md"]
     assert tiny.same_state(transformers.AutoModelForCausalLM.from_pretrained("user/t"), model.state_dict())
+
+
+def test_another_model_in_the_same_repository_gets_its_own_licence_and_tokenizer(hub, tmp_path):
+    for licence in ("mit", "cc-by-nc-4.0"):
+        base, tokenizer = tmp_path / licence, tiny.tokenizer()
+        tokenizer.chat_template = tokenizer.chat_template if licence == "mit" else None
+        for part in (tiny.build("llama"), tokenizer):
+            part.save_pretrained(base)
+        (base / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+        push(apply_pruning(tiny.load("llama", base), MagnitudeConfig(sparsity=0.5)), "user/m")
+        assert card_of(hub, "user/m").data.license == licence
+        assert ("chat_template.jinja" in hub.repos["user/m"].files) == (licence == "mit")
+
+
+def test_an_authors_text_and_pictures_survive_pruning_again_and_results_a_push_from_memory(hub, tmp_path):
+    for part in (tiny.build("llama"), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    out = tmp_path / "out"
+    prune = ["prune", str(tmp_path / "base"), "--method", "magnitude", "--output", str(out), "--overwrite"]
+    assert main([*prune, "--sparsity", "0.2"]) == 0
+    (out / "img" / "deep").mkdir(parents=True)
+    for name in ("img/deep/my-data.jpeg", "data.jpeg"):
+        (out / name).write_bytes(b"picture")
+    (out / "README.md").write_text((out / "README.md").read_text() + "Mine. ![a](img/deep/my-data.jpeg)")
+    assert main([*prune, "--sparsity", "0.5", "--eval-text", "python:held-out", "--eval-samples", "2"]) == 0
+    push(out, "user/m")
+    transformers.AutoModelForCausalLM.from_pretrained("user/m").push_to_hub("user/m")
+    assert [name for name in hub.repos["user/m"].files if name.endswith(".jpeg")] == ["img/deep/my-data.jpeg"]
+    assert all(part in card_of(hub, "user/m").text for part in ("Mine.", "**KL", "50.0% sparsity"))
+
+
+def test_eval_does_not_blame_pruning_for_what_training_did(hub, tmp_path, capsys):
+    tiny.build("llama").push_to_hub("org/base")
+    model = tiny.load("llama", "org/base")
+    model.model.norm.weight.data += 1
+    apply_pruning(model, MagnitudeConfig(sparsity=0.5)).save_pretrained(tmp_path / "out")
+    assert main(["eval", str(tmp_path / "out")]) == 1
+    assert "--unpruned" in capsys.readouterr().err
