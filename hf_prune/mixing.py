@@ -19,7 +19,7 @@ from .structures.whole import WholeExperts
 _TOLERANCE = 0.015
 #: The share of its atoms' scores that removing a whole expert costs, for the router's next choice makes up for some.
 #: docs/portable.md has the measurement behind it.
-REROUTED = 1 / 3
+REROUTED = 1 / 2
 
 
 @dataclass

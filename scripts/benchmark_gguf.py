@@ -20,7 +20,7 @@ from hf_prune.tables import format_bytes, format_table
 
 STEPS = ("prune", "convert", "perplexity", "speed")
 PORTABLE = {
-    "mix": FisherConfig(sparsity=0.25, layout="portable"),
+    "count": FisherConfig(sparsity=0.25, layout="portable", min_units=512),
     "width": FisherConfig(sparsity=0.25, layout="portable", keep_experts=True),
 }
 _STOCK_LOAD = """
