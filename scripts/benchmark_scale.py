@@ -1,4 +1,4 @@
-"""Peak memory and time of `hf-prune prune --low-memory` on a random mixture of experts of 8.2 GB."""
+"""Peak memory and time of `hf-prune prune --low-memory` on a random mixture of experts of 8.6 GB."""
 
 import argparse
 import json

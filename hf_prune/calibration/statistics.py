@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..config import FORMAT_VERSION, check_format_version
 from ..errors import PruningError
 from ..files import save_tensors
+from ..runtime.paging import release
 from .collect import Sums, Wanted, statistic_shapes
 
 STATISTICS_NAME = "statistics.safetensors"
@@ -28,6 +29,7 @@ def fingerprint(model: nn.Module) -> str:
         if not parameter.is_meta:
             sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_VALUES | 1]
             digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
+            release(parameter)
     return digest.hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from ..errors import PruningError
 from ..files import default_folder
 from ..runtime.offload import take_over_offloaded
 
+#: The sizes in bytes that are worth it, and that malloc does not map by itself.
+_OWN_PAGES = (1 << 12, 1 << 25)
 _PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
 
 
@@ -59,7 +62,7 @@ def load_on_disk(
         config = load_config(name)
         # transformers would map all the files at once, and all that it converts would stay in memory until the end.
         files = [safe_open(file, framework="pt", backend="pread") for file in _weight_files(name)]
-        state = {key: file.get_slice(key) for file in files for key in file.offset_keys()}
+        state = {key: _Unread(file.get_slice(key)) for file in files for key in file.offset_keys()}
         options = {"device_map": {"": "disk"}, "offload_folder": offloaded, "output_loading_info": True}
         dtype = config.dtype or next(t.dtype for part in state.values() if (t := part[...]).is_floating_point())
         model_class = _auto_class(config)
@@ -72,6 +75,19 @@ def load_on_disk(
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
         take_over_offloaded(model, device, folder)
     return model
+
+
+class _Unread:
+    """A tensor in a file. It is read into pages of its own, for malloc would keep what thousands of experts free."""
+
+    def __init__(self, part: Any) -> None:
+        self._part, self.get_dtype, self.get_shape = part, part.get_dtype, part.get_shape
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        values = self._part[index]
+        if not _OWN_PAGES[0] <= values.nbytes <= _OWN_PAGES[1]:
+            return values
+        return torch.frombuffer(mmap.mmap(-1, values.nbytes), dtype=values.dtype).view(values.shape).copy_(values)
 
 
 def _find(name: str, file: str) -> str | None:

@@ -47,8 +47,9 @@ class Comparison:
     def metrics(self, **description: Any) -> list[Metric]:
         tokens, before, after, kl = self.chunks.T
         loss, ppl = mean_change(before, after, tokens), (self.perplexity_before, self.perplexity_after)
+        divergence = mean_change(np.zeros_like(kl), kl, tokens)
         figures = {
-            "kl": (0.0, self.kl, mean_change(np.zeros_like(kl), kl, tokens)),
+            "kl": (0.0, self.kl, divergence and (max(divergence[0], 0.0), divergence[1])),
             "loss": (math.log(ppl[0]), math.log(ppl[1]), loss),
             "perplexity": (*ppl, loss and (ppl[0] * (_exp(loss[0]) - 1), ppl[0] * (_exp(loss[1]) - 1))),
         }

@@ -1,6 +1,7 @@
 """Plots of one model or training run, and the parts that the plots of a sweep share with them."""
 
 import contextlib
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,13 +92,14 @@ def plot_changes(results: Results, path: Path) -> None:
         "KL in nats per token, with its 95% interval": [metric for metric in metrics if metric.name == "kl"],
     }
     groups = {label: group for label, group in groups.items() if group}
-    with panels(path, len(groups), size=(5.2, 1.1 + 0.45 * max(map(len, groups.values())))) as [row]:
+    with panels(path, len(groups), size=(5.6, 1.1 + 0.55 * max(map(len, groups.values())))) as [row]:
         for panel, (label, group) in zip(row, groups.items(), strict=True):
             for index, metric in enumerate(group):
                 scale = 100 if metric.is_share else 1
                 colour = "tab:red" if metric.is_worse else "tab:gray"
                 panel.barh(index, scale * (metric.after - metric.before), 0.6, color=colour)
                 panel.plot([scale * end for end in metric.interval or ()], [index] * len(metric.interval or ()), "k|-")
-            panel.set_yticks(range(len(group)), [f"{m.dataset}\n{m.name}" if m.is_share else m.dataset for m in group])
+            names = [textwrap.fill(m.dataset, 26, max_lines=3) + f"\n{m.name}" * m.is_share for m in group]
+            panel.set_yticks(range(len(group)), names)
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=label, ylim=(len(group) - 0.4, -0.6))

@@ -66,7 +66,8 @@ class Metric:
         return f"{100 * value:+.1f}" if self.is_share else f"{value:+,.{self._digits}f}"
 
     def margin(self) -> str:
-        return f" ±{self.show_change((self.interval[1] - self.interval[0]) / 2)[1:]}" if self.interval else ""
+        distances = [abs(end - self.after + self.before) for end in self.interval or ()]
+        return f" ±{self.show_change(max(distances))[1:]}" if distances else ""
 
     @property
     def _digits(self) -> int:

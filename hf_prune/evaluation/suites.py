@@ -106,7 +106,7 @@ def load_task(task: Task, run_code: bool, local_data: str | os.PathLike[str] | N
             _adapt(config, suite, task.shots)
             if splits is not None:
                 is_one_of_many = len({other.get("dataset_name") for other in configs}) > 1
-                part = _part_of(splits, config["dataset_name"]) if is_one_of_many else splits
+                part = _part_of(splits, config.get("dataset_name"), is_one_of_many)
                 config["custom_dataset"] = functools.partial(_with_splits, part, config)
         parts = manager.load(configs)["tasks"]
     except PruningError:
@@ -168,14 +168,15 @@ def _adapt(config: dict[str, Any], suite: Suite, shots: int | None) -> None:
         config.update(generation_kwargs={**config["generation_kwargs"], **suite.generation}, repeats=1)
 
 
-def _part_of(splits: dict[str, Any], subject: str) -> dict[str, Any]:
-    """One task's rows, of a data set that has a configuration for each."""
-    if not all("subject" in table.column_names for table in splits.values()):
-        raise PruningError("Local data for a group of tasks needs a 'subject' column that says whose each row is.")
-    return {
-        split: table.select((table.data["subject"].to_numpy() == subject).nonzero()[0], keep_in_memory=True)
-        for split, table in splits.items()
-    }
+def _part_of(splits: dict[str, Any], subject: str | None, is_one_of_many: bool) -> dict[str, Any]:
+    """One task's rows, if the data set has a configuration for each subject."""
+    if subject and all("subject" in table.column_names for table in splits.values()):
+        rows = {split: (table.data["subject"].to_numpy() == subject).nonzero()[0] for split, table in splits.items()}
+        if any(map(len, rows.values())):
+            return {split: table.select(rows[split], keep_in_memory=True) for split, table in splits.items()}
+    if is_one_of_many:
+        raise PruningError(f"Local data for a group of tasks needs a 'subject' column, with rows for {subject!r}.")
+    return splits
 
 
 def _with_splits(splits: dict[str, Any], config: dict[str, Any], **_: Any) -> Any:

@@ -1,6 +1,8 @@
 """The plots of a sweep."""
 
+import itertools
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,8 +40,8 @@ def plot_sweep(points: Sequence[Any], folder: Path) -> Iterator[str]:
 def _lines(
     panel: Any, methods: dict[str, list[Any]], value: Callable[[Any], float], unpruned: float, label: str
 ) -> None:
-    for name, row in methods.items():
-        panel.plot([100 * point.sparsity for point in row], [value(p.results) for p in row], "o-", ms=4, label=name)
+    for (name, row), style in zip(methods.items(), itertools.cycle(("o-", "s-", "x--", "^-", "+--")), strict=False):
+        panel.plot([100 * point.sparsity for point in row], [value(p.results) for p in row], style, ms=5, label=name)
     panel.axhline(unpruned, color="gray", linestyle=":", label="unpruned")
     panel.set(xlabel="sparsity, %", ylabel=label)
 
@@ -57,17 +59,17 @@ def _quality(methods: dict[str, list[Any]], path: Path) -> None:
                 spans = [point.results[key].interval or (math.nan, math.nan) for point in row]
                 low, high = ([metric.before + span[end] for span in spans] for end in (0, 1))
                 panel.fill_between(line.get_xdata(), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-            panel.set_title(metric.dataset)
+            panel.set_title(textwrap.fill(metric.dataset, 44, max_lines=2))
         grid[0, 0].legend()
 
 
 def _speed(methods: dict[str, list[Any]], path: Path) -> None:
     first = next(iter(methods.values()))[0].results
     lines: dict[str, Callable[[Any], float]] = {
-        "latency, as a share of the unpruned model's": lambda r: r.costs["latency"][1] / r.costs["latency"][0]
+        "latency, relative to unpruned": lambda r: r.costs["latency"][1] / r.costs["latency"][0]
     }
     if "decode" in first.costs:
-        lines["decoding time, as a share of the unpruned model's"] = lambda results: 1 / results.speed_up
+        lines["decoding time, relative to unpruned"] = lambda results: 1 / results.speed_up
     if first.efficiency is not None:
         lines["efficiency: quality retained x speed-up"] = lambda results: results.efficiency
     with panels(path, len(lines), size=(4.2, 3.5)) as [row]:

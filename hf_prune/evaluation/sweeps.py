@@ -111,7 +111,7 @@ class Sweep:
         values = {"format_version": FORMAT_VERSION, "best": self.best and self.best.label, **dataclasses.asdict(self)}
         (folder / "results.json").write_text(json.dumps(values) + "\n", encoding="utf-8")
         examples = "; ".join(dict.fromkeys(f"{metric.dataset}: {metric.examples}" for metric in first.metrics))
-        notes = f"± is half the 95% interval of the change. {examples}. {first.timing or ''} {first.caveat or ''}"
+        notes = f"± covers the 95% interval of the change. {examples}. {first.timing or ''} {first.caveat or ''}"
         plots = [f"![{name}]({name}.png)" for name in plot_sweep(self.points, folder)]
         parts = [markdown_text(self.verdict()), markdown_table(*self.table()), markdown_text(notes.strip()), *plots]
         (folder / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..checkpoint.layout import read_layout
 from ..checkpoint.record import new_record
 from ..config import PruningConfig
 from ..evaluation.results import COSTS, Results
@@ -11,6 +12,7 @@ from ..report import pruning_report
 from ..tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
 
+_RUNTIME = "Compact experts run on hf_prune's own kernels, so a change in speed is not all pruning's."
 _ALWAYS_SHOWN = ("method", "sparsity", "structure", "layout", "scope", "seed")
 
 
@@ -26,6 +28,7 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
         *_quality(measured),
         "## Size and speed",
         *_costs(measured),
+        _RUNTIME * bool(measured.timing and getattr(read_layout(model), "experts", None)),
         "## How it was pruned",
         *_steps(record),
         *map(markdown_text, report.notes),
@@ -43,7 +46,11 @@ def _sizes(report: Any) -> dict[str, tuple[float, float]]:
 
 def _summary(model: Any, record: Mapping[str, Any], report: Any, licence: str | None) -> str:
     base = record.get("base_model")
-    origin = f"[{markdown_text(base)}](https://huggingface.co/{base})" if base else f"a `{type(model).__name__}`"
+    origin = (
+        f"[{markdown_text(base)}](https://huggingface.co/{base})"
+        if base
+        else f"a model of the class `{type(model).__name__}`"
+    )
     requested = "No sparsity" if report.requested_sparsity is None else f"{report.requested_sparsity:.1%} sparsity"
     terms = (
         f"Its licence is {markdown_text(licence)}." if licence else "Its licence was not found: check it before use."

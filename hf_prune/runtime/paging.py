@@ -1,17 +1,19 @@
 """Tensors that live in files: ordinary CPU tensors to all other code, of which little is in memory at once.
 
 Each is a shared mapping of a file that has no name, so the disk space comes back when the tensor or the process goes.
-Dropping the pages of such a mapping loses nothing, not even changes, and a thread does so several times a second.
+Dropping the pages of such a mapping loses nothing, not even changes, and a thread does so many times a second.
 """
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import tempfile
 import threading
 import time
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +21,8 @@ from torch import Tensor
 from ..errors import PruningError
 
 _FOLDER = "_hf_prune_folder"
-_SECONDS = 0.1
+#: The pause between rounds of dropping pages: at least so long, and so long for each tensor.
+_SECONDS, _SECONDS_EACH = 0.03, 5e-5
 _storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _trimmer: threading.Thread | None = None
@@ -60,22 +63,34 @@ def stored_like(old: Tensor, new: Tensor) -> Tensor:
     return new
 
 
+def release(tensor: Tensor) -> None:
+    """Drop a paged tensor's pages now. Reading a few values can map them all, faster than the thread can follow."""
+    if is_paged(tensor):
+        _drop_pages(tensor.untyped_storage())
+
+
 def _trim_while_needed() -> None:
     global _trimmer
     while True:
-        start = time.perf_counter()
         with _lock:
-            if not _trim():
+            if not (count := _trim()):
                 _trimmer = None
                 return
-        time.sleep(min(max(_SECONDS, 4 * (time.perf_counter() - start)), 1))
+        time.sleep(max(_SECONDS, count * _SECONDS_EACH))
 
 
 def _trim() -> int:
-    # PyDLL keeps the interpreter's lock, which would otherwise have to be won back for each tensor.
-    madvise, count = ctypes.PyDLL(None).madvise, 0
-    for address, storage in list(_storages.items()):
-        if storage.data_ptr() == address:
-            madvise(ctypes.c_void_p(address), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
-            count += 1
-    return count
+    return sum(map(_drop_pages, list(_storages.values())))
+
+
+def _drop_pages(storage: torch.UntypedStorage) -> bool:
+    if _storages.get(address := storage.data_ptr()) is not storage:  # its values have moved into memory
+        return False
+    _madvise()(ctypes.c_void_p(address), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+    return True
+
+
+@functools.cache
+def _madvise() -> Any:
+    """PyDLL keeps the interpreter's lock, which would otherwise have to be won back for each tensor."""
+    return ctypes.PyDLL(None).madvise

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hf_prune import MagnitudeConfig, PruningError, apply_pruning
 from hf_prune.evaluation import Baseline, Evaluation, Task, shared_prefixes
 from hf_prune.evaluation.harness import SharingLM
+from hf_prune.evaluation.suites import load_task
 from tests import tiny
 
 SHIPPED = Path(lm_eval.tasks.__file__).parent
@@ -119,3 +120,9 @@ def test_models_with_a_window_or_an_encoder_are_left_to_lm_eval():
     windowed = tiny.build("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1)
     models = (tiny.build("qwen2"), windowed, tiny.build("t5"))
     assert list(map(shared_prefixes.can_share_prefixes, models)) == [True, False, False]
+
+
+def test_one_subject_takes_only_its_own_rows_of_local_data(local_data):
+    task = Task(SHIPPED / "mmlu/default/mmlu_anatomy.yaml", data=local_data / "mmlu")
+    [part] = load_task(task, False, None).parts.values()
+    assert [row["subject"] for row in part.eval_docs] == ["anatomy"] * 2
