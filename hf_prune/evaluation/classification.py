@@ -139,8 +139,10 @@ def _class_numbers(model: Any, labels: Any) -> Tensor:
     names = getattr(getattr(model, "config", None), "label2id", None) or {}
     numbers = []
     for label in labels.tolist() if hasattr(labels, "tolist") else labels:
-        number = names.get(label) if isinstance(label, str) else label.item() if hasattr(label, "item") else label
-        if not isinstance(number, int) or number < 0:
+        number = label.item() if hasattr(label, "item") else label
+        if isinstance(number, str):
+            number = names.get(number, int(number) if number.strip().isdecimal() else None)
+        if not isinstance(number, int | float) or not 0 <= number < 2**31 or number % 1:
             raise PruningError(
                 f"The label {label!r:.80} is not a class number or one of {list(names)!s:.200}.{suggest(label, names)}"
             )

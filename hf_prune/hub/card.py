@@ -188,10 +188,10 @@ def _update_metadata(card: Any, model: Any, name: str, results: Results | None) 
 
 
 def _licence(origin: str, base: str | None) -> dict[str, str]:
-    """From the card in the folder that the model was loaded from, or else from its base's on the Hub."""
+    """From the card of what the model was loaded from, or else from its base's on the Hub."""
     from huggingface_hub import ModelCard
 
-    for place in (Path(origin, CARD_NAME) if os.path.isdir(origin) else None, base):
+    for place in (Path(origin, CARD_NAME) if os.path.isdir(origin) else origin, base):
         if isinstance(place, Path) or (place and is_hub_id(place)):
             with contextlib.suppress(Exception):  # no card, no network or no access: the card says it was not found
                 data = ModelCard.load(place, ignore_metadata_errors=True).data

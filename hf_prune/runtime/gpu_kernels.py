@@ -165,7 +165,7 @@ def down(
         return
     start, width, padded = _atoms_of(starts, expert, EXPERTS)
     real = (tl.arange(0, ROWS) < count)[:, None]
-    weight = tl.load(weights + pair, expert < EXPERTS, 0.0).to(tl.float32)
+    weight = tl.load(weights + pair, pair < tl.where(expert < EXPERTS, pairs, 0), 0.0).to(tl.float32)
     column, step = (tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS))[None, :], tl.arange(0, DEPTH)
     inside = (column < HIDDEN) | (HIDDEN % COLUMNS == 0)
     left = atoms + pair[:, None] * widest + step[None, :]
@@ -176,5 +176,6 @@ def down(
         w = tl.load(right + done * HIDDEN, (done + step < width)[:, None] & inside, 0.0)
         total = tl.dot(x, w, total, input_precision="ieee")
     if bias is not None:
-        total += tl.load(bias + expert * HIDDEN + column, inside & (expert < EXPERTS), 0.0).to(tl.float32)
+        place = expert * HIDDEN + column
+        total += tl.load(bias + place, inside & (place < EXPERTS * HIDDEN), 0.0).to(tl.float32)
     tl.store(out + pair[:, None] * HIDDEN + column, total * weight[:, None], real & inside)

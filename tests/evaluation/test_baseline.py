@@ -131,6 +131,13 @@ def test_what_cannot_be_measured_is_refused(family, settings, message):
         Baseline(tiny.build(family), Evaluation(**settings), tiny.tokenizer())
 
 
+def test_class_numbers_are_read_as_spreadsheets_save_them():
+    [(_, labels)] = read_labelled(
+        tiny.build("bert"), [{"text": "a", "label": n} for n in (1.0, "0")], tiny.tokenizer(), 2
+    )
+    assert labels.tolist() == [1, 0]
+
+
 def test_both_texts_of_a_pair_reach_the_model():
     [(batch, _)] = read_labelled(
         tiny.build("bert"), [{"question": "ab", "sentence": "cde", "label": 1}], tiny.tokenizer(), 1
