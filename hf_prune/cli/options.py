@@ -14,6 +14,7 @@ from ..checkpoint.pretrained import load_model, load_on_disk
 from ..config import check_keys
 from ..errors import PruningError, suggest
 from ..evaluation import Evaluation, Task
+from ..evaluation.domains import named_texts
 from .values import parse_yaml, setting
 
 CONFIG_OPTIONS = ("structure", "layout", "scope", "group_size", "seed")
@@ -88,7 +89,7 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
     texts: dict[str, Any] = {}
     for text in args.eval_text:
         named = re.fullmatch(r"([\w -]+)=(.+)", text)
-        domain = {named[1]: named[2]} if named else Evaluation(texts=text).texts
+        domain = {named[1]: named[2]} if named else named_texts(text)
         if args.split:
             domain = {name: TextSource(data, split=args.split) for name, data in domain.items()}
         if domain.keys() & texts.keys():

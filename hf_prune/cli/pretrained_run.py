@@ -27,11 +27,8 @@ def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Call
     assert isinstance(experiment.model, str)
     load, processor = functools.partial(loader, experiment.model), load_processor(experiment.model)
     if experiment.sweep:
-        return {
-            "sweep": run_sweep(
-                experiment, load, experiment.evaluation, experiment.calibration, processor, folder
-            ).verdict()
-        }
+        result = run_sweep(experiment, load, experiment.evaluation, experiment.calibration, processor, folder)
+        return {"sweep": result.verdict()}
     assert experiment.pruning is not None
     model = load()
     statistics = calibrate_for_all(model, [experiment.pruning], experiment.calibration, processor)

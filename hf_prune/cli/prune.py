@@ -41,11 +41,9 @@ def run(args: argparse.Namespace) -> None:
     with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
         team = team_for(model, int(os.environ.get("WORLD_SIZE", "1")) > 1)
-        pruning, baseline = (
-            OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team),
-            None,
-        )
+        pruning = OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team)
         pruning.check_data()
+        baseline = None
         if evaluation.has_quality or evaluation.speed:
             if team.size > 1:
                 raise PruningError(

@@ -31,10 +31,8 @@ def run(args: argparse.Namespace) -> None:
     for index, (method, config) in enumerate(zip(args.methods, configs, strict=True)):
         if structure in config.structures:  # so that like is compared with like
             configs[index] = PruningConfig.from_dict({**shared, "method": method, "structure": structure})
-    evaluation, load = (
-        options.evaluation_from(args),
-        functools.partial(options.load_on_device, args.model, args.device, args.low_memory),
-    )
+    evaluation = options.evaluation_from(args)
+    load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
     with output_folder(args.output, args.overwrite) as folder:
         processor, calibration = load_processor(args.model), read_calibration(args.calibration, args.local_data)
         result = sweep(load, configs, args.sparsities, evaluation, calibration, processor, dict(args.budget))

@@ -14,6 +14,7 @@ from ..calibration.statistics import fingerprint
 from ..checkpoint.record import new_record
 from ..config import check_integer, check_keys
 from ..errors import PruningError
+from ..report import pruning_report
 from ..structures.lora import without_adapters
 from . import classification, costs
 from .domains import domain_chunks, named_texts
@@ -148,7 +149,10 @@ class Baseline:
 
     def _measure_costs(self, models: Mapping[str, Any]) -> dict[str, dict[str, float]]:
         running = costs.running_costs(models, self._timed, self._generates) if self._timed else {}
-        return {name: {**costs.sizes(model), **running.get(name, {})} for name, model in models.items()}
+        return {
+            name: {size: now for size, (_, now) in costs.sizes(pruning_report(model)).items()} | running.get(name, {})
+            for name, model in models.items()
+        }
 
     def metric_names(self) -> list[tuple[str, str]]:
         """The data and the name of each metric that `compare` will give."""

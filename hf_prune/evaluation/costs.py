@@ -10,23 +10,20 @@ import torch
 import transformers
 
 from ..calibration.batches import Batch
-from ..report import pruning_report
+from ..report import PruningReport
 from ..runtime.running import eval_mode, input_device
 from .memory import peak_bytes
 from .speed import decode, median_seconds
 
+_SIZES = ("bytes", "parameters", "active_parameters")
 _NEW_TOKENS = 32
 #: Rounds of timing: as many as fit this many seconds, within these bounds.
 _SECONDS, _FEWEST, _MOST = 1.0, 3, 101
 
 
-def sizes(model: Any) -> dict[str, float]:
-    report = pruning_report(model)
-    return {
-        "bytes": report.bytes_after,
-        "parameters": report.parameters_after,
-        "active_parameters": report.active_parameters_after,
-    }
+def sizes(report: PruningReport) -> dict[str, tuple[float, float]]:
+    """Each size before any pruning, and now."""
+    return {name: (getattr(report, f"{name}_before"), getattr(report, f"{name}_after")) for name in _SIZES}
 
 
 def running_costs(models: Mapping[str, Any], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:

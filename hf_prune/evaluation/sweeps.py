@@ -21,7 +21,8 @@ from ..report import kept_shares, pruning_report
 from ..tables import format_bytes, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
 from .calibrating import calibrate_for_all
-from .results import Results
+from .results import Results, Table
+from .sweep_plots import plot_sweep
 
 _LIKE_THE_FIRST = (
     "structure",
@@ -79,7 +80,7 @@ class Sweep:
         size = format_bytes(self.best.results.costs["bytes"][1])
         return f"The smallest model within the budget ({limits}) is {self.best.label}: {size}."
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def table(self) -> Table:
         def figures(results: Results, side: int) -> list[str]:
             quality = [m.show((m.before, m.after)[side]) + m.margin() * side for m in results.headline_metrics()]
             ratios = [
@@ -104,8 +105,6 @@ class Sweep:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write results.json, results.md and the plots."""
-        from .sweep_plots import plot_sweep
-
         folder, first = Path(folder), self.points[0].results
         folder.mkdir(parents=True, exist_ok=True)
         values = {"format_version": FORMAT_VERSION, "best": self.best and self.best.label, **dataclasses.asdict(self)}

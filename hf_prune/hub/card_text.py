@@ -7,7 +7,8 @@ from typing import Any
 from ..checkpoint.layout import read_layout
 from ..checkpoint.record import new_record
 from ..config import PruningConfig
-from ..evaluation.results import COSTS, Results
+from ..evaluation.costs import sizes
+from ..evaluation.results import Results
 from ..report import pruning_report
 from ..tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
@@ -20,7 +21,7 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
     """`extras` has the `plots`, captions by file name, and the class of the `processor` if one is saved."""
     record, report = new_record(model), pruning_report(model)
     plots = [f"![{caption}]({file})" for file, caption in extras["plots"].items()]
-    measured = results or Results(metrics=[], costs=_sizes(report), model="")
+    measured = results or Results(metrics=[], costs=sizes(report), model="")
     parts = [
         _summary(model, record, report, licence),
         "\n".join(f"> - {line}" for line in _warnings(model, measured)),
@@ -37,11 +38,6 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
         loading_section(model, name, extras["processor"]),
     ]
     return "\n\n".join(filter(None, parts))
-
-
-def _sizes(report: Any) -> dict[str, tuple[float, float]]:
-    names = ("bytes", "parameters", "active_parameters")
-    return {name: (getattr(report, f"{name}_before"), getattr(report, f"{name}_after")) for name in names}
 
 
 def _summary(model: Any, record: Mapping[str, Any], report: Any, licence: str | None) -> str:
@@ -105,7 +101,7 @@ def _quality(results: Results) -> Iterator[str]:
 
 def _costs(results: Results) -> Iterator[str]:
     yield markdown_table(*results.cost_table())
-    yield markdown_text(results.timing) if results.timing else f"Speed and {COSTS['peak_bytes'][0]} were not measured."
+    yield markdown_text(results.timing) if results.timing else "Speed and peak memory were not measured."
 
 
 def _steps(record: Mapping[str, Any]) -> Iterator[str]:
