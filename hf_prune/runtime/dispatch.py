@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .matmul import is_emulated
+from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated
 
 #: `kernel(experts, hidden, top_k_index, top_k_weights)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 #: Up to this many tokens per expert, on average, streaming the weights beats a matrix product,
-_DECODE_TOKENS = 4
-#: and up to this many where the product would have to widen the weights first.
-_DECODE_TOKENS_EMULATED = 32
+_DECODE_TOKENS = 6
+#: and up to `STREAMED_ROWS` where the product would have to convert the weights first.
 #: The GPU kernels run only if this environment variable is 1: see `docs/gpu.md`.
 GPU_SWITCH = "HF_PRUNE_GPU_KERNELS"
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -24,12 +23,10 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 def choose_kernel(experts: Any, hidden: Tensor, top_k_index: Tensor) -> Kernel | None:
     """The fastest kernel for this call, or None for the reference forward."""
     if _is_cpu_decode(experts, hidden, top_k_index):
-        from . import cpu_kernels  # numba takes a while to import
-
-        if cpu_kernels.usable():
-            return cpu_kernels.decode
-    elif _is_gpu_inference(experts, hidden, top_k_index):
-        from . import gpu_experts  # and so does Triton
+        cpu_experts = cpu_kernels("cpu_experts")
+        return cpu_experts and cpu_experts.decode
+    if _is_gpu_inference(experts, hidden, top_k_index):
+        from . import gpu_experts  # Triton takes a while to import
 
         if gpu_experts.usable(hidden.device):
             return gpu_experts.forward
@@ -37,13 +34,15 @@ def choose_kernel(experts: Any, hidden: Tensor, top_k_index: Tensor) -> Kernel |
 
 
 def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
-    limit = _DECODE_TOKENS_EMULATED if is_emulated(experts.down_proj) else _DECODE_TOKENS
+    limit = STREAMED_ROWS if is_emulated(hidden) else _DECODE_TOKENS
     return (
         hidden.is_cpu
         and 0 < top_k_index.numel() <= limit * experts.num_experts
-        and experts.down_proj.dtype in (torch.bfloat16, torch.float32)
-        and hidden.shape[1:] == experts.down_proj.shape[1:]
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and hidden.dtype in (torch.bfloat16, torch.float32)
+        and hidden.shape[-1] % 2 == 0
+        and _is_plain(experts.gate_up_proj, hidden)
+        and _is_plain(experts.down_proj, hidden)
+        and not torch.is_grad_enabled()
     )
 
 

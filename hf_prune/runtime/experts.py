@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .. import internals
@@ -49,6 +50,15 @@ class CompactExperts(nn.Module):
         self.child_routing: ChildRouting | None = None
         #: The layout of the stock experts that these replace.
         self.origin = stock.Flags()
+
+    @functools.cached_property
+    def is_swiglu(self) -> bool:
+        """Whether `gate` is `silu(gate) * up`, with no limit on either. A kernel can then apply it itself."""
+        if not self.has_gate:
+            return False
+        values = torch.tensor([-1e4, -3, -0.5, 0.1, 2, 30, 1e4], device="cpu")
+        gate, up = torch.meshgrid(values, values, indexing="ij")
+        return torch.allclose(self.gate(torch.cat([gate, up], dim=1)), nn.functional.silu(gate) * up)
 
     def extra_repr(self) -> str:
         return f"experts={self.num_experts}, widths={min(self.widths)}..{max(self.widths)}, atoms={sum(self.widths)}"

@@ -1,9 +1,10 @@
 """Half-precision products on CPUs that have no instructions for them.
 
-There, torch's bf16 and fp16 matrix products are many times slower than widening the operands to fp32 first.
+There, torch's bf16 and fp16 matrix products are many times slower than converting the operands first.
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 _CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
 _WIDENED_WHOLE = (functional.scaled_dot_product_attention, torch.matmul, torch.addmm, torch.conv1d, torch.conv2d)
+#: Up to this many rows, reading a matrix as it is stored beats converting it.
+STREAMED_ROWS = 18
+#: Smaller matrices, routers among them, are not worth a kernel.
+_KERNEL_SIZE = 1 << 16
 
 
 @functools.cache
@@ -26,26 +31,54 @@ def is_emulated(tensor: Tensor) -> bool:
     return tensor.is_cpu and _cpu_lacks(tensor.dtype)
 
 
+@functools.cache
+def _imported(name: str) -> Any:
+    return importlib.import_module(f".{name}", __package__)  # late, because numba takes a while to import
+
+
+def cpu_kernels(name: str) -> Any:
+    """A module of numba kernels, or None where they cannot run, or torch records operations and would miss them."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    return _imported(name) if _imported("cpu_threads").usable() else None
+
+
+def _kernel_for(x: Tensor, matrix: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    fits = x.dtype == matrix.dtype == torch.bfloat16 and x.numel() > 0 and x.shape[-1] == len(matrix)
+    if not (fits and matrix.numel() >= _KERNEL_SIZE and cpu_kernels("cpu_threads")):
+        return None
+    if x.numel() <= STREAMED_ROWS * len(matrix) and matrix.T.is_contiguous() and len(matrix) % 2 == 0:
+        return cpu_kernels("cpu_experts").stream
+    return cpu_kernels("cpu_matmul").multiply if cpu_kernels("cpu_matmul").usable() else None
+
+
+def _converted_product(x: Tensor, matrix: Tensor) -> Tensor:
+    if kernel := _kernel_for(x, matrix):
+        return kernel(x.reshape(-1, len(matrix)), matrix).view(*x.shape[:-1], -1)
+    return (x.float() @ matrix.float()).to(x.dtype)
+
+
 class _WideProduct(torch.autograd.Function):
-    """`x @ matrix` in fp32, keeping only the narrow operands for the backward pass."""
+    """`x @ matrix`, keeping only the narrow operands for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrix)
-        return (x.float() @ matrix.float()).to(x.dtype)
+        return _converted_product(x, matrix).detach()  # a view could not be changed in place later
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, matrix = ctx.saved_tensors
-        grad = grad.float()
-        grad_x = grad @ matrix.float().T if ctx.needs_input_grad[0] else None
-        grad_matrix = None if x is None else x.float().reshape(-1, x.shape[-1]).T @ grad.reshape(-1, grad.shape[-1])
+        grad_x = product(grad, matrix.T) if ctx.needs_input_grad[0] else None
+        grad_matrix = None if x is None else product(x.reshape(-1, x.shape[-1]).T, grad.reshape(-1, grad.shape[-1]))
         return grad_x, grad_matrix
 
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix`, by the faster route for the device."""
-    return _WideProduct.apply(x, matrix) if is_emulated(matrix) else x @ matrix
+    if not is_emulated(matrix):
+        return x @ matrix
+    return _WideProduct.apply(x, matrix) if torch.is_grad_enabled() else _converted_product(x, matrix)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,7 +87,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class WideProducts(TorchFunctionMode):
-    """Within this context, and in this thread alone, a model's emulated products run in fp32."""
+    """Within this context, and in this thread alone, a model's emulated products are converted."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from .experts import is_experts, looped, unsupported_layout
+from .experts import looped
 from .matmul import WideProducts, is_emulated
+from .stock import is_stock, stock_problem
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def measuring(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no weight gradients, with fp32 products where the CPU would emulate the model's dtype."""
+    """Eval mode and no weight gradients, with converted products where the CPU would emulate the model's dtype."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(eval_mode(model))
         for parameter in model.parameters():
@@ -33,7 +34,7 @@ def measuring(model: nn.Module) -> Iterator[None]:
         if any(is_emulated(parameter) for parameter in model.parameters()):
             stack.enter_context(WideProducts())
             for module in model.modules():
-                if is_experts(module) and not unsupported_layout(module):
+                if is_stock(module) and not stock_problem(module):
                     stack.enter_context(looped(module))
         yield
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..errors import PruningError
+from .sparse import SparseLinear
 from .stock import GATE_SUFFIX
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,7 +67,7 @@ def to_semi_structured(model: Model) -> Model:
     layers: dict[str, Any] = {
         name: layer
         for name, layer in model.named_modules()
-        if name and type(layer) in (nn.Linear, SemiStructuredLinear)
+        if name and type(layer) in (nn.Linear, SparseLinear, SemiStructuredLinear)
     }
     names = [
         name

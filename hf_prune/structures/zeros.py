@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.sparse import skip_zeros
+
 _KEEPERS = "_hf_prune_zero_keepers"
 
 
@@ -70,6 +72,7 @@ def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) ->
         earlier.handle.remove()
         mask = None if mask is None or earlier.given is None else mask & earlier.given.to(mask.device)
     keepers[attribute] = ZeroKeeper(getattr(module, attribute), mask)
+    skip_zeros(module)
 
 
 def carry_zeros(old: nn.Module, new: nn.Module, renamed: Mapping[str, str] | None = None) -> None:

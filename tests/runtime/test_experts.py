@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hf_prune import RandomConfig, apply_pruning
-from hf_prune.runtime import cpu_kernels, matmul
+from hf_prune.runtime import cpu_experts
 from hf_prune.runtime.experts import CompactExperts
 from tests import tiny
 
@@ -99,22 +99,19 @@ def test_compact_has_the_logits_gradients_and_text_of_masked(family, device):
 
 def test_decoding_takes_the_kernel_and_prefill_does_not(monkeypatch):
     model = apply_pruning(tiny.build("granitemoe"), RandomConfig(sparsity=0.5, structure="unit", group_size=4))
-    sizes, decode = [], cpu_kernels.decode
-    monkeypatch.setattr(cpu_kernels, "decode", lambda layer, x, *rest: sizes.append(len(x)) or decode(layer, x, *rest))
+    sizes, decode = [], cpu_experts.decode
+    monkeypatch.setattr(cpu_experts, "decode", lambda layer, x, *rest: sizes.append(len(x)) or decode(layer, x, *rest))
     with torch.inference_mode():
         model.generate(tiny.token_ids(1, 50), max_new_tokens=3, min_new_tokens=3)
     assert sizes == [1] * 4
 
 
-def test_widened_products_have_the_values_and_gradients_of_fp32(monkeypatch):
-    monkeypatch.setattr(matmul, "_cpu_lacks", lambda dtype: dtype == torch.bfloat16)
-    narrow = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((2, 5, 8), (3, 8), (3,))]
-    wide = [tensor.detach().float().requires_grad_() for tensor in narrow]
-    with matmul.WideProducts():
-        outputs = [functional.linear(*tensors) for tensors in (narrow, wide)]
-    for output in outputs:
-        output.sum().backward()
-    for ours, theirs in zip(
-        (outputs[0], *(t.grad for t in narrow)), (outputs[1], *(t.grad for t in wide)), strict=True
-    ):
-        torch.testing.assert_close(ours, theirs.bfloat16(), atol=0.04, rtol=0.02)
+@pytest.mark.parametrize(("limit", "fused"), [(torch.inf, True), (10.0, False)])
+def test_only_a_plain_swiglu_is_fused_into_the_kernel(limit, fused):
+    module = CompactExperts(torch.randn(12, 8) * 9, torch.randn(6, 8), [2, 4], lambda x: gate(x.clamp(max=limit)))
+    x, index, weights = torch.randn(3, 8), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
+    assert module.is_swiglu == fused
+    with torch.no_grad():
+        torch.testing.assert_close(
+            module(x, index, weights), token_by_token(module, x, index, weights).float(), rtol=1e-4, atol=1e-3
+        )

@@ -1,0 +1,128 @@
+import copy
+import io
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from hf_prune import MagnitudeConfig, apply_pruning, finalize_pruning
+from hf_prune.runtime import cpu_matmul, cpu_sparse, matmul
+from hf_prune.runtime.sparse import SparseLinear
+from tests import tiny
+
+needs_avx2 = pytest.mark.skipif(not cpu_matmul.usable(), reason="the integer product runs only with AVX2 and no more")
+
+
+def assert_as_good_as_rounding(result, x, matrix):
+    exact = x.double() @ matrix.double()
+    lengths = x.double().norm(dim=1, keepdim=True) * matrix.double().norm(dim=0)
+    assert ((result.double() - exact).abs() <= exact.abs() * 2**-8 + lengths * 2**-13).all()
+
+
+@needs_avx2
+@given(
+    rows=st.integers(1, 40),
+    inner=st.sampled_from([1, 2, 31, 511, 512, 513, 1100]),
+    columns=st.integers(1, 150),
+    transposed=st.booleans(),
+    scale=st.sampled_from([1e-22, 1e-6, 1, 1e7]),
+    outlier=st.sampled_from([1, 1000]),
+)
+@example(rows=1030, inner=7, columns=20, transposed=False, scale=1, outlier=1)
+def test_the_integer_product_is_as_good_as_rounding_to_bf16(rows, inner, columns, transposed, scale, outlier):
+    torch.manual_seed(0)
+    x, matrix = torch.randn(rows, inner), torch.randn(inner, columns).bfloat16()
+    x[:, 0] *= outlier
+    x = (x * scale / outlier).bfloat16()
+    assert_as_good_as_rounding(cpu_matmul.multiply(x, matrix.T.contiguous().T if transposed else matrix), x, matrix)
+
+
+@needs_avx2
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_integer_product_neither_overflows_nor_hides_nan(transposed):
+    x, matrix = torch.ones(5, 1024).bfloat16(), torch.ones(1024, 6).bfloat16()
+    x[1], x[2, 700], x[3, 1:], matrix[3, 4] = 0, torch.nan, 0, torch.inf
+    result = cpu_matmul.multiply(x, matrix.T.contiguous().T if transposed else matrix)
+    assert result[[0, 1, 3], 0].tolist() == [1024, 0, 1]
+    assert result[2].isnan().all()
+    assert not result[:, 4].isfinite().any()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 50])
+@pytest.mark.parametrize("size", [(3, 8), (300, 260), (260, 301)])
+def test_emulated_products_have_the_values_and_gradients_of_fp32(monkeypatch, rows, size):
+    monkeypatch.setattr(matmul, "_cpu_lacks", lambda dtype: dtype == torch.bfloat16)
+    torch.manual_seed(0)
+    narrow = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((2, rows, size[1]), size, size[:1])]
+    wide = [tensor.detach().float().requires_grad_() for tensor in narrow]
+    with matmul.WideProducts():
+        outputs = [functional.linear(*tensors) for tensors in (narrow, wide)]
+        functional.linear(*narrow[:2]).relu_()
+    direction = torch.randn_like(outputs[0])
+    for output in outputs:
+        output.backward(direction.to(output.dtype))
+    for ours, theirs in zip(
+        *([out, *(t.grad for t in ts)] for out, ts in zip(outputs, (narrow, wide), strict=True)), strict=True
+    ):
+        assert (ours.float() - theirs).norm() < 0.005 * theirs.norm()
+
+
+@given(
+    shape=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    outputs=st.integers(1, 140),
+    density=st.sampled_from([0, 0.05, 0.3, 1]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    biased=st.booleans(),
+)
+def test_the_sparse_product_equals_the_dense_one(shape, outputs, density, dtype, biased):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(shape), torch.randn(outputs, shape[-1]), torch.randn(outputs)
+    given = [tensor.to(dtype) for tensor in (x, weight * (torch.rand_like(weight) < density), bias)][: 2 + biased]
+    expected = functional.linear(*(tensor.float() for tensor in given)).to(dtype)
+    torch.testing.assert_close(cpu_sparse.linear(*given, *[None] * (not biased)), expected, atol=1e-4, rtol=0.01)
+
+
+@pytest.fixture
+def sparse_calls(monkeypatch):
+    calls, linear = [], cpu_sparse.linear
+    monkeypatch.setattr(cpu_sparse, "linear", lambda x, *rest: calls.append(x.shape) or linear(x, *rest))
+    return calls
+
+
+def test_a_very_sparse_layer_takes_the_kernel_only_where_it_pays_and_follows_every_edit(sparse_calls):
+    def pruned(sparsity):
+        return apply_pruning(
+            nn.Sequential(nn.Linear(256, 256)), MagnitudeConfig(sparsity=sparsity, target_modules=["0"])
+        )[0]
+
+    layer, x = pruned(0.9), torch.randn(64, 256)
+    assert type(pruned(0.5)) is nn.Linear
+    assert layer(x).requires_grad
+    with torch.no_grad():
+        layer(x[:8])
+        assert not sparse_calls
+        for twin in (layer, copy.deepcopy(layer)):
+            twin.weight.data[3] = 1
+            torch.testing.assert_close(twin(x), functional.linear(x, twin.weight, twin.bias))
+        assert len(sparse_calls) == 2
+        for exported in (
+            torch.jit.script(layer),
+            torch.fx.symbolic_trace(layer),
+            torch.export.export(layer, (x,)).module(),
+        ):
+            torch.testing.assert_close(exported(x), layer(x))
+    torch.save(layer, io.BytesIO())
+
+
+@pytest.mark.parametrize("layout", ["compact", "masked"])
+def test_a_very_sparse_checkpoint_takes_the_kernel_again(tmp_path, sparse_calls, layout):
+    model = tiny.build("llama", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    apply_pruning(model, MagnitudeConfig(sparsity=0.9, scope="layer", layout=layout)).save_pretrained(tmp_path)
+    loaded = tiny.load("llama", tmp_path)
+    loaded = finalize_pruning(loaded) if layout == "masked" else loaded
+    assert isinstance(loaded.model.layers[0].mlp.up_proj, SparseLinear)
+    torch.testing.assert_close(tiny.logits(loaded, 4), model(**tiny.inputs(model, 4, 7)).logits, atol=1e-4, rtol=1e-4)
+    assert len(sparse_calls) == 7
