@@ -20,8 +20,10 @@ FORMAT_VERSION = 1
 #: Adds experts in other layouts than the default one, whole experts, and child routing.
 NEWEST_FORMAT = 2
 CONFIG_NAME = "pruning_config.json"
-GRADIENT_STATISTICS = frozenset({"gradient", "fisher"})
-STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_norm"}
+#: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
+KL = "kl_"
+GRADIENT_STATISTICS = frozenset(prefix + name for prefix in ("", KL) for name in ("gradient", "fisher"))
+STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_activation", "routed_norm", "routed_tokens"}
 
 
 def check_format_version(saved: Mapping[str, Any], what: str) -> None:
@@ -78,7 +80,7 @@ class PruningConfig:
         keep_experts: With the portable layout, narrow the experts and remove none whole.
         budget: What `sparsity` is a share of: the "stored" units, or those "active" for a token in calibration.
         routing: "native", or "child" to let a token's next experts fill in for pruned groups of atoms.
-        refit: Refit the layer after removed MLP units or filters by least squares. Needs calibration data.
+        refit: Refit the weights that read the kept units, by least squares. Needs calibration data.
         target_modules: Names that modules end with, or one regular expression for the whole name.
         exclude_modules: The same, for modules to spare.
         seed: Same seed, same result.
@@ -167,6 +169,10 @@ class PruningConfig:
         check_choice("routing", self.routing, ("native", "child"))
         if self.routing == "child" and (self.structure, self.layout) != ("unit", "compact"):
             raise PruningError('routing="child" needs structure="unit" and layout="compact".')
+
+    def wanted_statistics(self) -> tuple[str, ...]:
+        """The statistics to take for these settings."""
+        return self.statistics
 
     def needs_sparsity(self) -> bool:
         """Whether `sparsity` must be given."""

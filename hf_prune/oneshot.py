@@ -15,7 +15,7 @@ from .cache import digest
 from .calibration import coverage
 from .calibration.batches import Batch, describe_batches, load_batches
 from .calibration.blockwise import collect_by_block
-from .calibration.collect import Sums, Wanted, collect
+from .calibration.collect import Sums, Wanted, collect, united
 from .calibration.objective import add_decoder_inputs
 from .calibration.statistics import Statistics, as_statistics, fingerprint
 from .calibration.team import ALONE, Team
@@ -24,14 +24,12 @@ from .config import GRADIENT_STATISTICS, PruningConfig, method_of
 from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method
 from .runtime.offload import is_offloaded, take_over_offloaded
-from .runtime.paging import stored_like
+from .runtime.paging import return_freed_memory, stored_like
 from .runtime.running import measuring
 from .structures.base import Target
-from .structures.dense import DenseUnits
 from .structures.experts import ExpertAtoms
 from .structures.find import find_targets
-from .structures.refit import refitted_weights
-from .structures.weights import WeightTarget
+from .structures.refit import refit_input, refitted_weights
 from .structures.whole import WholeExperts
 
 
@@ -47,13 +45,33 @@ class OneShot:
                 self._find_targets()
             take_over_offloaded(model)
         self._find_targets()
-        self.for_scores: Wanted = dict.fromkeys(self.targets, config.statistics) if config.statistics else {}
-        self.refitted = {t.consumer.name: t for t in self.targets if config.refit and isinstance(t, DenseUnits)}
-        self.for_refit: Wanted = {target.consumer: ("covariance",) for target in self.refitted.values()}
+        names = config.wanted_statistics()
+        self.for_scores: Wanted = dict.fromkeys(self.targets, names) if names else {}
+        #: For each target whose covariance a refit needs, the units that are refitted.
+        self.refitted = {source: t for t in self.targets if config.refit and (source := refit_input(t))}
         self.calibration, self.tokenizer = calibration, tokenizer
-        self.saved = as_statistics(calibration) if self.for_scores or self.for_refit else None
+        self.saved = as_statistics(calibration) if self.wanted else None
         if self.saved:
-            self.saved.check(model, {**self.for_scores, **self.for_refit})
+            self._use_saved(self.saved)
+
+    @property
+    def for_refit(self) -> Wanted:
+        return dict.fromkeys(self.refitted, ("covariance",))
+
+    @property
+    def wanted(self) -> Wanted:
+        return united(self.for_scores, self.for_refit)
+
+    def _use_saved(self, saved: Statistics) -> None:
+        """Statistics of the loss's gradients alone, as HEAPr's and format 1's may be, serve Fisher less well."""
+        self.saved, estimated = saved.with_estimates(self.for_scores)
+        lacking = [t for t in self.refitted if t.kind == "unit" and "covariance" not in saved.sums.get(t.name, {})]
+        self.refitted = {source: target for source, target in self.refitted.items() if source not in lacking}
+        self.saved.check(self.model, self.wanted)
+        if estimated or lacking:
+            self.budget.notes.append(
+                "The saved statistics lacked some of this config's. Fresh ones would do less harm."
+            )
 
     def _find_targets(self) -> None:
         self.targets = find_targets(self.model, self.config)
@@ -79,16 +97,16 @@ class OneShot:
 
     def check_data(self) -> None:
         """Read the calibration data now, if it will be needed, so that a fault in it shows before other long work."""
-        if (self.for_scores or self.for_refit) and not self.saved:
+        if self.wanted and not self.saved:
             _ = self.batches
 
     def statistics(self) -> Statistics:
-        """All that this config needs, and for units all that the same passes give, to serve other methods too."""
-        wanted = {**self.for_scores, **self.for_refit}
-        if self.config.structure == "unit" and GRADIENT_STATISTICS & set(self.config.statistics):
-            wanted |= dict.fromkeys(self.targets, ("activation", *GRADIENT_STATISTICS))
+        """All that this config needs, and for units what the other methods need too."""
+        wanted = self.wanted
+        if self.config.structure == "unit" and GRADIENT_STATISTICS & set(self.config.wanted_statistics()):
             wholes = [WholeExperts(self.model, target) for target in self.targets if isinstance(target, ExpertAtoms)]
-            wanted |= dict.fromkeys(wholes, ("fisher", "routed_norm"))
+            of_units = dict.fromkeys(self.targets, ("activation", "gradient", "fisher"))
+            wanted = united(wanted, of_units, dict.fromkeys(wholes, ("fisher", "routed_norm")))
         sums = self._collect(wanted)
         self._tokens(sums)
         return Statistics(sums, fingerprint(self.model), self._data())
@@ -110,9 +128,10 @@ class OneShot:
                     scores = {target.name: self.budget.scores(scorer, target) for target in self.targets}
                 shares = self._active_shares(plan, tokens)
                 fits = self._refit(plan)
+        return_freed_memory()
         with _uninterrupted():
-            for consumer, weights in fits:
-                consumer.assign(weights)
+            while fits:
+                parameter, parameter.data = fits.pop()
             note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes, origin)
             if scores:
                 apply_child_routing(self.model, self.targets, plan, scores, self.budget.group_size(self.targets[0]))
@@ -120,7 +139,7 @@ class OneShot:
                 apply_plan(self.model, self.targets, plan, self.config.layout)
 
     def _data(self) -> dict[str, Any]:
-        if self.saved or not (self.for_scores or self.for_refit):
+        if self.saved or not self.wanted:
             return self.saved.data if self.saved else {}
         return describe_batches(self.batches, self.calibration)
 
@@ -168,17 +187,16 @@ class OneShot:
         self._tokens(all_tokens)
         return {target.name: target.alive() for target in self.targets}
 
-    def _refit(self, plan: Plan) -> list[tuple[WeightTarget, Tensor]]:
-        """Every fit sees the unpruned model's activations, so saved statistics give the same result as data."""
-
-        def fit(target: DenseUnits, statistics: Mapping[str, Tensor]) -> Tensor:
-            old = target.consumer.slot.tensor
-            return stored_like(old, refitted_weights(target, statistics, plan[target.name]).to(old.dtype))
-
+    def _refit(self, plan: Plan) -> list[tuple[Tensor, Tensor]]:
+        """Parameters and their new values. Fits see the unpruned model, so saved statistics serve as data does."""
+        by_source = {source.name: target for source, target in self.refitted.items()}
         return [
-            (target.consumer, fit(target, sums[name]))
+            (
+                old := target.slots()[-1].tensor,
+                stored_like(old, refitted_weights(target, sums[name], plan[target.name])),
+            )
             for sums in self._collect_by_block(self.for_refit, changes=False)
-            for name, target in self.refitted.items()
+            for name, target in by_source.items()
             if name in sums
         ]
 

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from reference_setting import GRANITE, calibration_mix, machine, parser
@@ -31,6 +32,17 @@ def ours(name: str, data: Path | None, chunks: int) -> tuple[torch.Tensor, torch
     return ids, torch.stack(scores), layer.size - layer.kept, seconds
 
 
+def run_peer(python: str, name: str, ids: torch.Tensor, setting: str, **config_changes: int) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        job, answer = Path(folder, "job.json"), Path(folder, "answer.json")
+        job.write_text(
+            json.dumps({"model": name, "sparsity": SPARSITY, "ids": ids.tolist(), "changes": config_changes})
+        )
+        command = [python, Path(__file__).resolve().with_name("peer_reap.py"), job, setting, answer]
+        subprocess.run(command, check=True, cwd=folder)
+        return json.loads(answer.read_text())
+
+
 def main() -> None:
     arguments = parser(__doc__, GRANITE)
     arguments.add_argument("peer_python", help="the python of an environment with llmcompressor")
@@ -42,19 +54,14 @@ def main() -> None:
     rows = [["hf_prune", f"{seconds:.1f}", "", "", ""]]
     print(f"{ids.numel():,} tokens; {int((scores == 0).sum())} experts got none", rows[0], flush=True)
     gone = scores.argsort().argsort() < dropped
-    with tempfile.TemporaryDirectory() as folder:
-        job, answer = Path(folder, "job.json"), Path(folder, "answer.json")
-        job.write_text(json.dumps({"model": args.model, "sparsity": SPARSITY, "ids": ids.tolist()}))
-        for setting in args.settings:
-            command = [args.peer_python, Path(__file__).resolve().with_name("peer_reap.py"), job, setting, answer]
-            subprocess.run(command, check=True, cwd=folder)
-            peer = json.loads(answer.read_text())
-            theirs = torch.tensor(peer["saliency"])
-            same = int((gone & (theirs.argsort().argsort() < dropped)).sum())
-            difference = ((theirs - scores).abs() / scores)[scores > 0]
-            agreement = [f"{same} of {int(gone.sum())}", f"{difference.median():.1e}", f"{difference.max():.1e}"]
-            rows.append([f"llm-compressor {peer['version']}, {setting}", f"{peer['seconds']:.1f}", *agreement])
-            print(rows[-1], flush=True)
+    for setting in args.settings:
+        peer = run_peer(args.peer_python, args.model, ids, setting)
+        theirs = torch.tensor(peer["saliency"])
+        same = int((gone & (theirs.argsort().argsort() < dropped)).sum())
+        difference = ((theirs - scores).abs() / scores)[scores > 0]
+        agreement = [f"{same} of {int(gone.sum())}", f"{difference.median():.1e}", f"{difference.max():.1e}"]
+        rows.append([f"llm-compressor {peer['version']}, {setting}", f"{peer['seconds']:.1f}", *agreement])
+        print(rows[-1], flush=True)
     print(format_table(["", "seconds", "same experts go", "median score difference", "largest"], rows))
 
 

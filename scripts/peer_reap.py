@@ -1,4 +1,4 @@
-"""llm-compressor's side of benchmark_reap.py. It runs in an environment of its own."""
+"""llm-compressor's side of benchmark_reap.py and benchmark_calibration.py. It runs in an environment of its own."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def main() -> None:
     job_file, setting, result_file = sys.argv[1:]
     job = json.loads(Path(job_file).read_text())
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32, **job["changes"])
     data = Dataset.from_dict({"input_ids": job["ids"], "attention_mask": [[1] * len(row) for row in job["ids"]]})
     recipe = REAPPruningModifier(sparsity=job["sparsity"], report_path=result_file)
     start = time.perf_counter()

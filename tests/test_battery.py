@@ -170,7 +170,7 @@ def test_seed_and_statistics_give_the_same_result(family, method, structure, lay
     assert torch.equal(torch.get_rng_state(), random_state)
     torch.rand(5)
     assert tiny.same_state(prune(second, method, structure, layout, seed=3), first.state_dict())
-    config = method(sparsity=0.5, structure=structure, group_size=1)
+    config = method(sparsity=0.5, structure=structure, group_size=1, seed=3)
     prune(third, method, structure, layout, seed=3, calibration=calibrate(third, config, [tiny.inputs(third)]))
     if method is SparseGPTConfig:  # on data, each block sees the pruned blocks before it
         assert pruning_report(third).zeros == pruning_report(first).zeros

@@ -14,11 +14,16 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
+from ..errors import PruningError
+from ..files import default_folder
 from ..internals import replaced_forward
+from ..runtime.paging import on_disk
 from ..runtime.running import measuring
 from .batches import Batch
 from .collect import Sums, Wanted, accumulating, without_head
 from .team import Team
+
+_HELD_BYTES = 1 << 27
 
 
 class _BlockDoneError(Exception):
@@ -60,7 +65,11 @@ def _run(model: nn.Module, batches: Sequence[Batch], replays: list[dict[nn.Modul
     outputs: list[Any] = []
 
     def stop(module: nn.Module, args: Any, output: Any) -> None:
-        outputs.append(output)
+        first = output if isinstance(output, Tensor) else output[0]
+        if first.is_cpu and len(outputs) * first.nbytes > _HELD_BYTES:  # so that memory does not grow with the data
+            with contextlib.suppress(OSError, PruningError):
+                first = on_disk(first, default_folder())
+        outputs.append(first if isinstance(output, Tensor) else (first, *output[1:]))
         raise _BlockDoneError
 
     with torch.no_grad(), measuring(model), last.register_forward_hook(stop):

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ..config import GRADIENT_STATISTICS
+from ..config import GRADIENT_STATISTICS, KL
 from ..errors import PruningError
 from ..internals import replaced_forward
 from ..runtime.offload import borrowing_again
+from ..runtime.paging import return_freed_memory
 from ..runtime.running import measuring
 from ..structures.base import Observation, Target
+from ..structures.experts import ExpertAtoms
 from .batches import Batch
 from .objective import backward
 from .progress import Progress
@@ -28,14 +30,28 @@ Sums = dict[str, dict[str, Tensor]]
 _GRAM_BLOCK = 256
 
 
+def united(*parts: Wanted) -> Wanted:
+    """All that any of the parts wants. Targets of one name count as one."""
+    targets = {target.name: target for part in parts for target in part}
+    names: dict[Target, set[str]] = {}
+    for part in parts:
+        for target, wanted in part.items():
+            names.setdefault(targets[target.name], set()).update(wanted)
+    return names
+
+
 def statistic_shapes(target: Target, names: Collection[str]) -> dict[str, tuple[int, ...]]:
     """The shape of "tokens", which is always counted, and of each named statistic."""
     if "routed_norm" in names and target.kind != "expert":
         raise PruningError('The "routed_norm" statistic exists only for whole experts.')
+    if isinstance(target, ExpertAtoms) and "covariance" in names:  # each atom's row is with those of its own expert
+        return statistic_shapes(target, set(names) - {"covariance"}) | {"covariance": (target.size, max(target.widths))}
     if target.kind != "weight":
         if "covariance" in names:
-            raise PruningError('The "covariance" statistic exists for weights, not for units.')
-        return dict.fromkeys(("tokens", *names), target.shape)
+            raise PruningError('The "covariance" statistic exists for weights and fused experts, not for other units.')
+        return dict.fromkeys(("tokens", *sorted(names)), target.shape)
+    if routed := [name for name in names if name.startswith("routed")]:
+        raise PruningError(f"The {routed[0]!r} statistic exists for units, not for weights.")
     matrices, outputs, inputs = target.shape
     shapes = {
         "activation": (matrices, inputs),
@@ -43,17 +59,20 @@ def statistic_shapes(target: Target, names: Collection[str]) -> dict[str, tuple[
         "fisher": (matrices, outputs, inputs),
         "covariance": (matrices, inputs, inputs),
     }
-    return {"tokens": (matrices,), **{name: shapes[name] for name in names}}
+    return {"tokens": (matrices,), **{name: shapes[name.removeprefix(KL)] for name in sorted(names)}}
 
 
 class _Accumulator:
-    def __init__(self, target: Target, names: Collection[str]) -> None:
-        device = target.slots()[0].tensor.device
+    """`passing` holds, during a backward pass, the prefixes of the statistics that its gradient is for."""
+
+    def __init__(self, target: Target, names: Collection[str], passing: Sequence[str]) -> None:
+        device, self.passing = target.slots()[0].tensor.device, passing
         self.units = target.kind != "weight"
         # In fp64, the order in which batches and processes are added up cannot change a plan.
         dtype = torch.float64 if self.units and not torch.backends.mps.is_available() else torch.float32
+        special = {"tokens": torch.int64, "covariance": torch.float32}
         self.sums = {
-            name: torch.zeros(shape, dtype=torch.int64 if name == "tokens" else dtype, device=device)
+            name: torch.zeros(shape, dtype=special.get(name, dtype), device=device)
             for name, shape in statistic_shapes(target, names).items()
         }
 
@@ -65,34 +84,43 @@ class _Accumulator:
             return seen.node
         # No weight needs a gradient, so the graph starts here if it has not yet.
         node = seen.node if seen.node.requires_grad else seen.node.detach().requires_grad_()
-        if seen.router_weights is None:  # a copy is safe from in-place steps. None follows an expert's large output
+        if seen.router_weights is None:  # a copy is safe from in-place steps, and our own loop over experts has none
             node = node.clone()
         node.register_hook(functools.partial(self._add_gradient, seen.where, seen.read_inputs, seen.arrange))
         return node
 
     def _add_inputs(self, seen: Observation, x: Tensor) -> None:
-        where = seen.where
+        where, weights = seen.where, x.new_ones(len(x), 1) if seen.router_weights is None else seen.router_weights
         self.sums["tokens"][where] += x.shape[0 if self.units else 1]
         if "activation" in self.sums:
             self.sums["activation"][where] += x.square().sum((0, 2) if self.units else 1)
+        if "routed_tokens" in self.sums:
+            self.sums["routed_tokens"][where] += weights.square().sum()
+        if "routed_activation" in self.sums:
+            self.sums["routed_activation"][where] += (x * weights[..., None]).square_().sum((0, 2))
         if "routed_norm" in self.sums:
-            self.sums["routed_norm"][where] += (torch.linalg.vector_norm(x, dim=2) * seen.router_weights).sum(0)
-        if "covariance" in self.sums:
+            self.sums["routed_norm"][where] += (torch.linalg.vector_norm(x, dim=2) * weights).sum(0)
+        if "covariance" in self.sums and self.units:
+            weighted = x[..., 0] * weights
+            self.sums["covariance"][where, : x.shape[1]].addmm_(weighted.T.float(), weighted.float())
+        elif "covariance" in self.sums:
             _add_gram(self.sums["covariance"][where], x)
 
     def _add_gradient(
         self, where: slice, read_inputs: Callable[[], Tensor], arrange: Callable[[Tensor], Tensor], gradient: Tensor
     ) -> None:
-        g = arrange(gradient).float()
-        if "gradient" in self.sums:
-            self.sums["gradient"][where] += g.square().sum((0, 2) if self.units else 1)
-        if "fisher" in self.sums and self.units:
-            self.sums["fisher"][where] += (read_inputs() * g).sum(2).square().sum(0)
-        elif "fisher" in self.sums:
-            self.sums["fisher"][where].baddbmm_(g.square().mT, read_inputs().float().square())
+        for prefix in self.passing:
+            squares, fisher = self.sums.get(f"{prefix}gradient"), self.sums.get(f"{prefix}fisher")
+            g = arrange(gradient).float()
+            if squares is not None:
+                squares[where] += g.square().sum((0, 2) if self.units else 1)
+            if fisher is not None and self.units:
+                fisher[where] += (read_inputs() * g).sum(2).square_().sum(0)
+            elif fisher is not None:
+                fisher[where].baddbmm_(g.square().mT, read_inputs().float().square())
 
     def result(self, name: str) -> dict[str, Tensor]:
-        if "covariance" in self.sums:
+        if "covariance" in self.sums and not self.units:
             lower = self.sums["covariance"].tril_()
             lower += lower.tril(-1).mT
         if not all(total.isfinite().all() for total in self.sums.values()):
@@ -110,9 +138,9 @@ def _add_gram(total: Tensor, x: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def accumulating(wanted: Wanted, team: Team) -> Iterator[Sums]:
+def accumulating(wanted: Wanted, team: Team, passing: Sequence[str] = ()) -> Iterator[Sums]:
     """Watch the targets. The dict has this process's running sums and, once the context ends, the team's results."""
-    accumulators = {target: _Accumulator(target, names) for target, names in wanted.items()}
+    accumulators = {target: _Accumulator(target, names, passing) for target, names in wanted.items()}
     sums = {target.name: accumulator.sums for target, accumulator in accumulators.items()}
     with contextlib.ExitStack() as stack:
         for target, accumulator in accumulators.items():
@@ -124,21 +152,24 @@ def accumulating(wanted: Wanted, team: Team) -> Iterator[Sums]:
 
 
 def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: int, team: Team = ALONE) -> Sums:
-    """One forward pass over the data and, if a statistic needs gradients, one backward pass."""
-    gradients, own = any(GRADIENT_STATISTICS & set(names) for names in wanted.values()), team.share(batches)
+    """One forward pass over the data and a backward pass for each kind of gradient that a statistic needs."""
+    of_gradients = GRADIENT_STATISTICS & set().union(*wanted.values())
+    prefixes, own = sorted({KL * name.startswith(KL) for name in of_gradients}), team.share(batches)
+    passing: list[str] = []
     job = [(t.name, t.shape, sorted(names)) for t, names in wanted.items()], [vars(b) for b in own], seed, team.rank
-    with torch.inference_mode(False), accumulating(wanted, team) as sums:
+    with torch.inference_mode(False), accumulating(wanted, team, passing) as sums:
         progress = Progress(model, job, sums)
         done = progress.resume()
-        with torch.set_grad_enabled(gradients), measuring(model), borrowing_again(model):
+        with torch.set_grad_enabled(bool(prefixes)), measuring(model), borrowing_again(model):
             for batch in logging.tqdm(own[done:], desc="Calibrating", initial=done, total=len(own)):
-                if gradients:
-                    backward(model, batch, seed)
+                if prefixes:
+                    backward(model, batch, seed, prefixes, passing)
                 else:
                     with without_head(model, wanted):
                         batch.run(model)
                 progress.note(done := done + 1)
     progress.finish()
+    return_freed_memory()
     return sums
 
 

@@ -1,16 +1,18 @@
 """The forward and backward pass of calibration, and the loss whose gradient it measures."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..config import KL
 from ..errors import PruningError
 from .batches import Batch, is_causal_lm, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
-_ROWS = 128
+_ROWS = 32
 
 
 @torch.no_grad()
@@ -39,21 +41,27 @@ def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
         inputs["decoder_input_ids"] = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
 
 
-def backward(model: nn.Module, batch: Batch, seed: int) -> None:
-    """Run one batch forward and backward. Losses are summed over tokens, so no sample's gradient depends on others."""
+def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str], passing: list[str]) -> None:
+    """Run one batch forward, and backward for the statistics of each prefix, which `passing` names meanwhile.
+
+    Losses are summed over tokens, so no sample's gradient depends on others.
+    """
     outputs = batch.run(model)
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
     output = logits if logits is not None else _first_tensor(outputs)
     del outputs
     if not output.requires_grad:
         raise PruningError("The model's output does not depend on any target for this calibration data.")
-    with torch.no_grad():
-        if is_causal_lm(model) and "input_ids" in batch.inputs:
-            labels = batch.inputs["labels" if "labels" in batch.inputs else "input_ids"]
-            gradient = _next_token_gradient(output, labels)
-        else:
-            gradient = _probe(output, batch.indices, seed, softmax=logits is not None and output.shape[-1] > 1)
-    output.backward(gradient)
+    generators = [torch.Generator().manual_seed(seed + 1_000_003 * index) for index in batch.indices]
+    if not (is_causal_lm(model) and "input_ids" in batch.inputs):
+        passing[:] = prefixes
+        output.backward(_probe(output.detach(), generators, softmax=logits is not None and output.shape[-1] > 1))
+        return
+    labels = batch.inputs["labels" if "labels" in batch.inputs else "input_ids"]
+    for prefix in prefixes:
+        passing[:] = [prefix]
+        gradient = _next_token_gradient(output.detach(), labels, generators if prefix == KL else None)
+        output.backward(gradient, retain_graph=prefix != prefixes[-1])
 
 
 def _first_tensor(outputs: Any) -> Tensor:
@@ -62,28 +70,37 @@ def _first_tensor(outputs: Any) -> Tensor:
     return outputs
 
 
-def _next_token_gradient(logits: Tensor, labels: Tensor) -> Tensor:
-    """The gradient of the summed cross-entropy, a few rows at a time: the vocabulary makes fp32 copies large."""
-    following = nn.functional.pad(labels[:, 1:], (0, 1), value=-1).to(logits.device).reshape(-1, 1)
+def _next_token_gradient(logits: Tensor, labels: Tensor, generators: Sequence[torch.Generator] | None) -> Tensor:
+    """The gradient of the summed cross-entropy or, with a generator for each sample, a probe at the same positions.
+
+    It is made a few rows at a time, for the vocabulary makes fp32 copies large.
+    """
+    following = nn.functional.pad(labels[:, 1:], (0, 1), value=-1).to(logits.device)[..., None]
     gradient = torch.empty_like(logits, memory_format=torch.contiguous_format)
-    rows = zip(*(t.split(_ROWS) for t in (logits.flatten(0, 1), following, gradient.flatten(0, 1))), strict=True)
-    for row_logits, tokens, out in rows:
-        p = row_logits.float().softmax(-1)
-        out.copy_(p.scatter_add_(1, tokens.clamp(min=0), -torch.ones_like(p[:, :1])).mul_(tokens >= 0))
+    for sample, start in itertools.product(range(len(logits)), range(0, logits.shape[1], _ROWS)):
+        rows = (sample, slice(start, start + _ROWS))
+        p, tokens = logits[rows].float().softmax(-1), following[rows]
+        if generators is None:
+            p.scatter_add_(1, tokens.clamp(min=0), -torch.ones_like(p[:, :1]))
+        else:  # rows are windows on one draw, each with a sign of its own, and so as uncorrelated as separate draws
+            signs = _signs(2 * len(p) + p.shape[1], generators[sample]).to(p.device)
+            p = _softmax_probe(p, signs[len(p) : -1].unfold(0, p.shape[1], 1) * signs[: len(p), None])
+        gradient[rows] = p.mul_(tokens >= 0)
     return gradient
 
 
-def _probe(output: Tensor, indices: list[int], seed: int, softmax: bool) -> Tensor:
-    """A random direction whose squared effect estimates the KL of the predictions, or else the squared error.
+def _signs(count: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(2, (count,), generator=generator) * 2.0 - 1
 
-    It needs no labels. For logits, the expectation of v v' is diag(p) - p p', the Fisher matrix of a softmax.
-    """
-    generators = [torch.Generator().manual_seed(seed + 1_000_003 * index) for index in indices]
-    per_sample = output.numel() // len(indices)
-    signs = torch.cat([torch.randint(2, (per_sample,), generator=generator) * 2.0 - 1 for generator in generators])
+
+def _softmax_probe(p: Tensor, signs: Tensor) -> Tensor:
+    """A vector v for which the expectation of v v' is diag(p) - p p', the Fisher matrix of a softmax."""
+    signs *= p.sqrt()
+    return signs.addcmul_(p, signs.sum(-1, keepdim=True), value=-1)
+
+
+def _probe(output: Tensor, generators: Sequence[torch.Generator], softmax: bool) -> Tensor:
+    """A random direction whose squared effect estimates the KL of the predictions, or else the squared error."""
+    signs = torch.cat([_signs(output.numel() // len(generators), generator) for generator in generators])
     signs = signs.view(output.shape).to(output.device)
-    if softmax:
-        p = output.float().softmax(-1)
-        signs *= p.sqrt()
-        signs -= p * signs.sum(-1, keepdim=True)
-    return signs.to(output.dtype)
+    return (_softmax_probe(output.float().softmax(-1), signs) if softmax else signs).to(output.dtype)

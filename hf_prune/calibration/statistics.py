@@ -1,5 +1,6 @@
 """Calibration statistics: saved, loaded, and tied to the model that they were taken from."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -72,6 +73,21 @@ class Statistics:
         except (SafetensorError, OSError) as error:
             raise PruningError(f"Cannot read statistics from {file}: {error}") from error
         return cls(sums, metadata["hf_prune_model"], json.loads(metadata.get("data", "{}")))
+
+    def with_estimates(self, wanted: Wanted) -> tuple[Self, bool]:
+        """Stand in for what Fisher wants of units with sums of the loss's gradients, and say if any had to."""
+        estimates = {}
+        for target, names in wanted.items():
+            sums = self.sums.get(target.name, {})
+            if "kl_fisher" in names and "kl_fisher" not in sums and {"activation", "gradient", "fisher"} <= sums.keys():
+                gradient = sums["gradient"]  # it grows with the square of the router's weight
+                estimates[target.name] = sums | {
+                    "kl_fisher": sums["fisher"],
+                    "kl_gradient": gradient,
+                    "routed_tokens": gradient,
+                    "routed_activation": sums["activation"] * gradient / sums["tokens"].clamp(min=1),
+                }
+        return dataclasses.replace(self, sums=self.sums | estimates), bool(estimates)
 
     def check(self, model: nn.Module, wanted: Wanted) -> None:
         """Refuse statistics that are of another model, or lack what is wanted."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..cache import Cache, model_key
 from ..calibration.batches import describe_batches
-from ..calibration.collect import collect
+from ..calibration.collect import collect, united
 from ..calibration.statistics import Statistics, as_statistics, fingerprint
 from ..config import PruningConfig
 from ..errors import PruningError
@@ -27,7 +27,7 @@ def calibrate_for_all(
             raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe that trains.")
     saved = as_statistics(calibration)
     shots = [OneShot(model, config, saved or calibration, tokenizer) for config in configs]
-    needy = [shot for shot in shots if shot.for_scores or shot.for_refit]
+    needy = [shot for shot in shots if shot.wanted]
     if saved or not needy:
         return lambda cache: saved
     if len({tuple(getattr(shot.config, key) for key in _DRAW) for shot in needy}) > 1:
@@ -37,15 +37,12 @@ def calibrate_for_all(
 
 
 def _statistics(shots: Sequence[OneShot], cache: Cache) -> Statistics:
-    first, targets, names = shots[0], {}, dict[str, set[str]]()
-    for shot in shots:
-        for target, wanted in (*shot.for_scores.items(), *shot.for_refit.items()):
-            targets[target.name] = target
-            names.setdefault(target.name, set()).update(wanted)
+    first, wanted = shots[0], united(*(shot.wanted for shot in shots))
+    names = {target.name: set(statistics) for target, statistics in wanted.items()}
     key = ("statistics", model_key(first.model), [batch.inputs for batch in first.batches], names, first.config.seed)
     file = cache.path(key, ".safetensors")
     if not file.exists():
-        sums = collect(first.model, {targets[name]: names[name] for name in names}, first.batches, first.config.seed)
+        sums = collect(first.model, wanted, first.batches, first.config.seed)
         Statistics(sums, fingerprint(first.model)).save_pretrained(file)
     statistics = Statistics.from_pretrained(file)
     statistics.data = describe_batches(first.batches, first.calibration)

@@ -10,7 +10,7 @@ from .matmul import product
 
 #: `observe(expert, site, inputs, node)` returns the tensor to go on with in place of `node`. The sites are
 #: "gate_up_proj" and "down_proj", where `node` is the product's output; "atoms", where it is the activations; and
-#: "output", where it is the expert's whole output and `inputs` are the router's weights.
+#: "output", where it is the expert's whole output. At those two, `inputs` are the router's weights.
 ExpertObserver = Callable[[int, str, Tensor, Tensor], Tensor]
 #: `post_norm(outputs, expert_ids)`, for [rows, hidden] and [rows].
 PostNorm = Callable[[Tensor, Tensor], Tensor]
@@ -45,6 +45,24 @@ class _AddRows(torch.autograd.Function):
         return grad, None, grad.index_select(0, *ctx.saved_tensors)
 
 
+class _WeightsGradient(torch.autograd.Function):
+    """Passes the atoms on, and finds the gradient of the router's weights from theirs.
+
+    It holds where an expert's output is linear in its atoms, and spares keeping that output for the backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, atoms: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(atoms, weights)
+        return atoms.view_as(atoms)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        atoms, weights = ctx.saved_tensors
+        products = (grad.to(weights.dtype) * atoms).sum(1, keepdim=True)
+        return grad, torch.where(weights != 0, products / weights, 0)
+
+
 def run_experts(
     hidden: Tensor,
     top_k_index: Tensor,
@@ -77,12 +95,15 @@ def run_experts(
         atoms = gate(projected if gate_up_bias is None else projected + gate_up_bias[expert])
         if most_atoms:
             atoms = atoms * (torch.arange(atoms.shape[1], device=atoms.device) < most_atoms[expert])
-        atoms = observe(expert, "atoms", atoms, atoms)
+        atoms = observe(expert, "atoms", weights[expert], atoms)
+        weight = weights[expert]
+        if weight.requires_grad and down_bias is None and post_norm is None and atoms.dtype != torch.float16:
+            atoms, weight = _WeightsGradient.apply(atoms, weight), weight.detach()
         output = observe(expert, "down_proj", atoms, product(atoms, down[expert]))
         if down_bias is not None:
             output = output + down_bias[expert]
         if post_norm is not None:
             output = post_norm(output, torch.full_like(rows, expert))
-        output = observe(expert, "output", weights[expert], output)
-        total = _AddRows.apply(total, rows, output * weights[expert])
+        output = observe(expert, "output", weight, output)
+        total = _AddRows.apply(total, rows, output * weight)
     return total.to(hidden.dtype)

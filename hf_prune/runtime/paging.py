@@ -9,6 +9,7 @@ import ctypes
 import functools
 import mmap
 import os
+import platform
 import tempfile
 import threading
 import time
@@ -94,3 +95,9 @@ def _drop_pages(storage: torch.UntypedStorage) -> bool:
 def _madvise() -> Any:
     """PyDLL keeps the interpreter's lock, which would otherwise have to be won back for each tensor."""
     return ctypes.PyDLL(None).madvise
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a pass over a model has freed, and then maps new pages for large tensors beside it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -27,7 +27,7 @@ class Observation:
     #: The tensor whose gradient counts.
     node: Tensor
     arrange: Callable[[Tensor], Tensor]
-    #: For a whole expert, the router's weights: [tokens, 1].
+    #: For fused experts and their atoms, the router's weights: [tokens, 1].
     router_weights: Tensor | None = None
 
 
@@ -104,6 +104,8 @@ class UnitTarget(Target):
     default_group_size: ClassVar[int] = 1
     #: Whether these are the atoms of routed experts.
     routed: ClassVar[bool] = False
+    #: Whether they are of a transformer's MLP or experts, rather than filters or units found by tracing.
+    in_transformer = True
 
     @property
     @abstractmethod

@@ -33,7 +33,7 @@ class DenseUnits(UnitTarget):
         super().__init__(name, [name, *producers], **options)
         self.producers: dict[str, Any] = dict(producers)
         self.norms = dict(norms or {})
-        self.stacked = stacked
+        self.stacked, self.in_transformer = stacked, name not in producers  # a traced layer is named for itself
         self.consumer = WeightTarget(*consumer)
 
     @property

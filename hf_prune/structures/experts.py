@@ -83,6 +83,10 @@ class ExpertAtoms(UnitTarget):
     def outgoing(self) -> Tensor:
         return self._rows(self.slots()[-1])
 
+    def with_outgoing(self, rows: Tensor) -> Tensor:
+        """The `down_proj` that has these rows as its `outgoing()`."""
+        return rows if self.is_compact else self._stacked(self.slots()[-1], rows)
+
     def _spread(self, slot: Slot, values: Tensor) -> tuple[Slot, Tensor]:
         if slot.attribute != "down_proj" and self.flags.has_gate:
             values = values[self._places(slot).flatten().argsort() // 2]
@@ -157,7 +161,8 @@ class ExpertAtoms(UnitTarget):
 
     def _stacked(self, slot: Slot, rows: Tensor) -> Tensor:
         """The inverse of `_rows`, for stock experts."""
-        return rows.unflatten(0, (len(self.widths), -1)).movedim(1, self._dim(slot)).contiguous()
+        stack = rows.unflatten(0, (len(self.widths), -1))
+        return stack if self._dim(slot) < 2 else torch.stack([matrix.T.contiguous() for matrix in stack])
 
     def widen(self, model: nn.Module, blank: nn.Module) -> None:
         """Move the atoms into `blank`, wider stock experts with no storage, and fill the rest with zeros."""
@@ -175,11 +180,13 @@ class ExpertAtoms(UnitTarget):
     def watch(self, observer: Observer) -> Iterator[None]:
         starts = [0, *itertools.accumulate(self.widths)]
 
-        def observe(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
+        def observe(expert: int, site: str, weights: Tensor, node: Tensor) -> Tensor:
             if site != "atoms":
                 return node
-            atoms, where = inputs.detach(), slice(starts[expert], starts[expert + 1])
-            return observer(Observation(where, lambda: atoms[..., None], node, lambda g: g[..., None]))
+            atoms, where = node.detach(), slice(starts[expert], starts[expert + 1])
+            return observer(
+                Observation(where, lambda: atoms[..., None], node, lambda g: g[..., None], weights.detach())
+            )
 
         with looped(self.module, observe):
             yield

@@ -7,12 +7,16 @@ from hf_prune import (
     FisherConfig,
     HeaprConfig,
     PruningError,
+    RandomConfig,
     Statistics,
     WandaConfig,
     apply_pruning,
     calibrate,
     pruning_report,
 )
+from hf_prune.calibration import blockwise
+from hf_prune.evaluation import Reference
+from hf_prune.runtime.paging import on_disk
 from tests import tiny
 
 FISHER = FisherConfig(sparsity=0.5, group_size=1)
@@ -36,7 +40,7 @@ def test_padding_and_batch_size_do_not_count(family, side):
     assert_close(calibrate(model, one_by_one, alone), calibrate(model, FISHER, [padded]))
 
 
-def test_one_forward_and_one_backward_with_the_model_left_as_it_was():
+def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_left_as_it_was():
     model = tiny.build("granitemoe", dtype=torch.bfloat16, max_position_embeddings=131_072).train()
     model.model.layers[0].eval().requires_grad_(False)
     flags = lambda: ([m.training for m in model.modules()], [p.requires_grad for p in model.parameters()])  # noqa: E731
@@ -45,11 +49,35 @@ def test_one_forward_and_one_backward_with_the_model_left_as_it_was():
     model.model.norm.register_full_backward_hook(lambda *_: calls.append("backward"))
     with torch.inference_mode():
         calibrate(model, FISHER, tiny.token_ids())
-    assert calls == [(8, 24, 32), "backward"]
+    assert calls == [(8, 24, 32), "backward", "backward"]
     assert flags() == before
     assert tiny.same_state(model, state)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert not any("forward" in vars(module) for module in model.modules())
+    assert apply_pruning(model, FISHER, tiny.token_ids()) and calls.count("backward") == 3
+
+
+def test_the_refit_gives_the_same_with_its_hidden_states_on_disk(monkeypatch):
+    config = FisherConfig(sparsity=0.5, group_size=1, calibration_batch_size=2)
+    expected, stored = apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids()), []
+    monkeypatch.setattr(blockwise, "_HELD_BYTES", 0)
+    monkeypatch.setattr(blockwise, "on_disk", lambda *args: stored.append(on_disk(*args)) or stored[-1])
+    assert tiny.same_state(apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids()), expected.state_dict())
+    assert stored
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+def test_statistics_as_the_first_release_saved_them_still_serve_fisher(family, tmp_path):
+    statistics = calibrate(tiny.build(family), FISHER, tiny.token_ids())
+    for name, sums in statistics.sums.items():
+        known = {"tokens", "activation", "gradient", "fisher", "routed_norm", *["covariance"] * name.endswith("weight")}
+        statistics.sums[name] = {key: value for key, value in sums.items() if key in known}
+    statistics.save_pretrained(tmp_path)
+    fresh, old = (apply_pruning(tiny.build(family), FISHER, data) for data in (tiny.token_ids(), tmp_path))
+    assert ["lacked" in " ".join(pruning_report(model).notes) for model in (fresh, old)] == [False, True]
+    at_random = apply_pruning(tiny.build(family), RandomConfig(sparsity=0.5, structure="unit", group_size=1))
+    reference = Reference(tiny.build(family), tiny.token_ids())
+    assert reference.compare(old).kl < reference.compare(at_random).kl
 
 
 def test_a_failure_leaves_the_model_as_it_was():
@@ -79,7 +107,7 @@ def test_statistics_refuse_another_model_and_what_they_lack(tmp_path):
         apply_pruning(tiny.build("qwen3_moe", seed=1), FISHER, statistics)
     with pytest.raises(PruningError, match="lack"):
         apply_pruning(tiny.build("qwen3_moe"), WandaConfig(sparsity=0.5), statistics)
-    statistics["model.layers.0.mlp.experts"]["fisher"][0] = torch.nan
+    statistics["model.layers.0.mlp.experts"]["kl_fisher"][0] = torch.nan
     with pytest.raises(PruningError, match="NaN"):
         apply_pruning(tiny.build("qwen3_moe"), FISHER, statistics)
     save_file({"weight": torch.ones(1)}, tmp_path / "weights.safetensors")

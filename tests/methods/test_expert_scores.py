@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 from hf_prune import FisherConfig, HeaprConfig, apply_pruning, calibrate, pruning_report
-from hf_prune.methods import heapr
+from hf_prune.methods import fisher, heapr
+from hf_prune.structures.find import routed_layers
 from tests import tiny
 
 
@@ -40,15 +41,15 @@ def routed(model, ids, backward):
         for expert in range(module.num_experts):
             token, slot = torch.where(index == expert)
             gradient = output.grad[token] * weights[token, slot, None] if backward else None
-            yield (name, expert), module, x[token], gradient
+            yield (name, expert), module, x[token], gradient, weights[token, slot, None]
 
 
 @pytest.mark.parametrize("family", tiny.MOES)
 def test_heapr_equals_the_papers_two_passes(family):
     model, ids = tiny.build(family), tiny.token_ids()
-    covariances = {key: g.T @ g / len(g) for key, _, _, g in routed(model, ids, backward=True)}
+    covariances = {key: g.T @ g / len(g) for key, _, _, g, _ in routed(model, ids, backward=True)}
     expected = {}
-    for (name, expert), module, x, _ in routed(model, ids, backward=False):
+    for (name, expert), module, x, *_ in routed(model, ids, backward=False):
         outputs = atoms(module, expert, x)[:, :, None] * module.down_proj[expert].T  # [tokens, atoms, hidden]
         score = torch.einsum("tai,ij,taj->a", outputs, covariances[name, expert], outputs) / len(x)
         expected.setdefault(name, []).append(score.detach())
@@ -59,19 +60,55 @@ def test_heapr_equals_the_papers_two_passes(family):
 
 
 @pytest.mark.parametrize("family", tiny.MOES)
-def test_fisher_is_the_sum_of_squared_products_and_the_lowest_atoms_go(family):
+def test_the_statistics_are_their_sums_and_the_lowest_atoms_go(family):
     model, ids = tiny.build(family), tiny.token_ids()
-    expected = {}
-    for (name, expert), module, x, g in routed(model, ids, backward=True):
-        products = atoms(module, expert, x) * (g @ module.down_proj[expert])
-        expected.setdefault(name, []).append(products.square().sum(0).detach())
     config = FisherConfig(sparsity=0.125, group_size=1, layout="masked")
     statistics = calibrate(model, config, ids)
-    scores = torch.cat([torch.cat(parts) for parts in expected.values()])
-    torch.testing.assert_close(torch.cat([statistics[name]["fisher"] for name in expected]), scores, rtol=1e-4, atol=0)
+    for (name, expert), module, x, g, weights in routed(model, ids, backward=True):
+        a = atoms(module, expert, x).detach()
+        expected = {
+            "fisher": (a * (g @ module.down_proj[expert])).square().sum(0),
+            "routed_activation": (a * weights).square().sum(0),
+            "routed_tokens": weights.square().sum().expand(24),
+            "covariance": (a * weights).T @ (a * weights),
+        }
+        for key, value in expected.items():
+            torch.testing.assert_close(statistics[name][key].split(24)[expert], value, rtol=1e-4, atol=1e-5)
+    scores = torch.cat([fisher.score(layer, statistics[layer.name], config) for layer in routed_layers(model)])
     apply_pruning(model, config, statistics)
-    gone = torch.cat([model.get_submodule(name).down_proj.eq(0).all(1).flatten() for name in expected])
+    gone = torch.cat([~layer.alive() for layer in routed_layers(model)])
     assert torch.equal(gone, scores <= scores.kthvalue(len(scores) // 8).values)
+
+
+def test_the_probe_estimates_the_kl_of_shrinking_a_unit_of_the_last_layer():
+    model, ids, step = tiny.build("llama").double(), tiny.token_ids(1, 12), 0.01
+    statistics = calibrate(model, FisherConfig(sparsity=0.5, refit=False), ids.expand(1000, -1))
+    with torch.no_grad():
+        before = model(ids).logits[0, :-1].log_softmax(-1)
+        for unit in range(4):
+            model.model.layers[1].mlp.down_proj.weight[:, unit] *= 1 - step
+            kl = (before.exp() * (before - model(ids).logits[0, :-1].log_softmax(-1))).sum()
+            model.model.layers[1].mlp.down_proj.weight[:, unit] /= 1 - step
+            estimate = statistics["model.layers.1.mlp"]["kl_fisher"][unit] / 1000 * step**2 / 2
+            assert float(estimate) == pytest.approx(float(kl), rel=0.15)
+
+
+@pytest.mark.parametrize("compact_before", [False, True])
+@pytest.mark.parametrize("family", tiny.MOES)
+def test_a_kept_atom_takes_over_from_its_removed_copy(family, compact_before):
+    errors = []
+    for refit in (False, True):
+        model = tiny.build(family)
+        for layer in routed_layers(model):
+            rows = layer.module.gate_up_proj.data.view(4, 2, 2, 12, -1)
+            rows[:, :, 1] = rows[:, :, 0]
+            layer.module.down_proj.data[..., 12:] *= 0.1
+            if compact_before:
+                layer.compact(model, torch.arange(layer.size) != 23)
+        expected = tiny.logits(model)
+        config = FisherConfig(sparsity=0.4, group_size=1, scope="layer", refit=refit)
+        errors.append((tiny.logits(apply_pruning(model, config, tiny.token_ids(200))) - expected).norm())
+    assert errors[1] < 0.6 * errors[0]
 
 
 @pytest.mark.parametrize("family", tiny.MOES)
@@ -91,7 +128,7 @@ def test_groups_scope_and_floor(family):
 
 def test_active_parameters_follow_the_routing():
     model, ids = tiny.build("qwen3_moe"), tiny.token_ids()
-    tokens = {key: len(x) for key, _, x, _ in routed(model, ids, backward=False)}
+    tokens = {key: len(x) for key, _, x, *_ in routed(model, ids, backward=False)}
     others = sum(p.numel() for name, p in model.named_parameters() if ".experts." not in name)
     report = pruning_report(apply_pruning(model, FisherConfig(sparsity=0.5, group_size=4), ids))
     used = sum(tokens[row.name, expert] * width for row in report.layers for expert, width in enumerate(row.widths))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hf_prune import FisherConfig, GradualConfig, PruningError, RandomConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.applying import apply_child_routing
+from hf_prune.methods import fisher
 from hf_prune.runtime.routes import ChildRouting
 from hf_prune.structures.find import routed_layers
 from hf_prune.structures.routers import Routing
@@ -24,7 +25,7 @@ every_router = pytest.mark.parametrize(
         ("qwen3_moe", {"norm_topk_prob": False}),
     ],
 )
-CHILDREN = FisherConfig(sparsity=0.4, group_size=4, routing="child")
+CHILDREN = FisherConfig(sparsity=0.4, group_size=4, routing="child", refit=False, scope="layer")
 
 
 @every_router
@@ -54,7 +55,8 @@ def test_a_token_takes_the_best_children_of_its_best_experts(family, changes):
         layer.e_score_correction_bias.data = torch.linspace(0, 0.2, families.EXPERTS)
     statistics = calibrate(model, CHILDREN, tiny.token_ids())
     widths = pruning_report(apply_pruning(model, CHILDREN, statistics)).layers[-1].widths
-    best_first = statistics[stock.name]["fisher"].view(families.EXPERTS, -1).argsort(descending=True, stable=True)
+    by_atom = fisher.score(stock, statistics[stock.name], CHILDREN)
+    best_first = by_atom.view(families.EXPERTS, -1).argsort(descending=True, stable=True)
     x = torch.randn(40, 32)
     logits, native_weights, native_index = routed(native, x)
     scores = logits.sigmoid() if family == "laguna" else logits.exp()
