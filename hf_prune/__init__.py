@@ -22,13 +22,14 @@ from .methods import (
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
 from .runtime.semi_structured import to_semi_structured
-from .training import PruningCallback, control_ticket, gate_penalty
+from .training import HealConfig, PruningCallback, Teacher, control_ticket, gate_penalty, heal
 
 __all__ = [
     "CoverageWarning",
     "FisherConfig",
     "GateConfig",
     "GradualConfig",
+    "HealConfig",
     "HeaprConfig",
     "IMPConfig",
     "LeNetConfig",
@@ -44,6 +45,7 @@ __all__ = [
     "ReapConfig",
     "SparseGPTConfig",
     "Statistics",
+    "Teacher",
     "TextSource",
     "WandaConfig",
     "apply_pruning",
@@ -51,6 +53,7 @@ __all__ = [
     "control_ticket",
     "finalize_pruning",
     "gate_penalty",
+    "heal",
     "load_on_disk",
     "pruning_report",
     "register_method",

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import signal
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +19,7 @@ from .calibration.statistics import Statistics, as_statistics, fingerprint
 from .calibration.team import ALONE, Team
 from .checkpoint.record import original_sizes, read_record
 from .config import GRADIENT_STATISTICS, PruningConfig, method_of
+from .interrupts import uninterrupted
 from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method
 from .runtime.offload import is_offloaded, take_over_offloaded
@@ -129,9 +128,10 @@ class OneShot:
                 shares = self._active_shares(plan, tokens)
                 fits = self._refit(plan)
         return_freed_memory()
-        with _uninterrupted():
+        with uninterrupted():
             while fits:
-                parameter, parameter.data = fits.pop()
+                parameter, values = fits.pop()  # so that each is freed once its layer is compact
+                parameter.data = values
             note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes, origin)
             if scores:
                 apply_child_routing(self.model, self.targets, plan, scores, self.budget.group_size(self.targets[0]))
@@ -222,19 +222,3 @@ def _undone_on_error() -> Iterator[list[tuple[Tensor, Tensor]]]:
         raise
     finally:
         old_values.clear()
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that no model is left half pruned."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    held: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        signal.raise_signal(signal.SIGINT)

@@ -21,6 +21,7 @@ from .checkpoint.record import (
 )
 from .config import PruningConfig, method_of
 from .errors import PruningError
+from .interrupts import uninterrupted
 from .methods import GateConfig, GradualConfig, IMPConfig
 from .methods.during_training import TrainingConfig
 from .planning import Budget, Plan, run_method
@@ -105,6 +106,7 @@ class Pending:
             kept += int(alive.count_nonzero())
         return 1 - kept / sum(original_sizes(self.model, self.targets).values())
 
+    @uninterrupted()
     def finish(self) -> None:
         """Fold the gates, remove what is to go, and apply the layout."""
         record, gates = new_record(self.model), list(gates_of(self.model))

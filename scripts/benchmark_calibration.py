@@ -27,7 +27,7 @@ def main() -> None:
         "--chunks", type=int, nargs="+", default=[6, 64], help="of 512 tokens; the peer gets the most"
     )
     arguments.add_argument("--peer-python", help="the python of an environment with llmcompressor")
-    arguments.add_argument("--peer-layers", type=int, help="run the peer on this many layers, and scale its time")
+    arguments.add_argument("--peer-layers", type=int, help="run the peer on this many layers only")
     args = arguments.parse_args()
     print(machine())
     tokenizer, rows = AutoTokenizer.from_pretrained(args.model), []
@@ -40,7 +40,7 @@ def main() -> None:
         layers = AutoConfig.from_pretrained(args.model).num_hidden_layers
         timed = args.peer_layers or layers
         seconds = run_peer(args.peer_python, args.model, ids, "defaults", num_hidden_layers=timed)["seconds"]
-        rows.append([f"llm-compressor, {timed} of {layers} layers", rows[-1][1], f"{seconds * layers / timed:.0f}", ""])
+        rows.append([f"llm-compressor, {timed} of {layers} layers", rows[-1][1], f"{seconds:.0f}", ""])
     print(format_table(["", "tokens", "seconds", "peak memory"], rows))
 
 

@@ -1,55 +1,68 @@
-"""The cost of calibration, and the harm of Fisher, HEAPr and random groups, on a real MoE."""
+"""The harm of each one-shot method at each sparsity, on a real MoE, from one calibration."""
 
 import statistics
 import time
 from pathlib import Path
 
 import torch
-from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machine, parser, peak_gigabytes
+from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machine, parser
 from transformers import AutoModelForCausalLM
 
-from hf_prune import FisherConfig, HeaprConfig, RandomConfig, apply_pruning, calibrate, pruning_report
+from hf_prune import PruningConfig, Statistics, TextSource, apply_pruning, calibrate, pruning_report
+from hf_prune.calibration.sources import located
 from hf_prune.evaluation import Reference, text_chunks
-from hf_prune.runtime.running import measuring
 from hf_prune.tables import format_bytes, format_table
+
+METHODS = {
+    "fisher": {"method": "fisher"},
+    "fisher-no-refit": {"method": "fisher", "refit": False},
+    "fisher-portable": {"method": "fisher", "layout": "portable"},
+    "heapr": {"method": "heapr"},
+    "reap": {"method": "reap"},
+    "random": {"method": "random", "structure": "unit"},
+}
+#: Domains that no calibration or tuning has seen.
+UNSEEN = {
+    "MMLU": TextSource("cais/mmlu", name="all", split="test", column="question"),
+    "CRUXEval": TextSource("cruxeval-org/cruxeval", split="test", column="code"),
+}
 
 
 def main() -> None:
     arguments = parser(__doc__, GRANITE)
-    arguments.add_argument("--sparsity", type=float, default=0.25)
-    arguments.add_argument("--save", type=Path, help="a folder for the statistics and the Fisher model")
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=["fisher", "heapr"])
+    arguments.add_argument("--sparsities", nargs="+", type=float, default=[0.1, 0.25, 0.4])
+    arguments.add_argument("--samples", type=int, default=64, help="chunks of 512 calibration tokens")
+    arguments.add_argument("--seed", type=int, default=0, help="of the calibration")
+    arguments.add_argument("--statistics", type=Path, help="a file to read them from if it exists, else to write")
+    arguments.add_argument("--unseen", type=int, default=2, help="chunks of each unseen domain")
     args = arguments.parse_args()
     print(machine())
     model = AutoModelForCausalLM.from_pretrained(args.model)
-    ids = torch.stack(text_chunks(model, calibration_mix(args.data), samples=64))
-
-    start = time.perf_counter()
-    measured = calibrate(model, FisherConfig(sparsity=args.sparsity), ids)
-    seconds = time.perf_counter() - start
-    print(f"calibration: {ids.numel():,} tokens, {seconds:.0f} s, peak {peak_gigabytes():.1f} GB", flush=True)
-    if args.save:
-        measured.save_pretrained(args.save)
-    # A whole stock pass takes half an hour on a CPU without bf16 instructions, so one batch of two chunks stands in.
-    for label, context in (("stock", torch.no_grad()), ("hf_prune's own", measuring(model))):
-        with context:
-            start = time.perf_counter()
-            model(ids[:2], use_cache=False)
-        forward = (time.perf_counter() - start) * len(ids) / 2
-        print(f"{label} forward, scaled from 2 chunks: {forward:.0f} s; ratio {seconds / forward:.2f}", flush=True)
-
-    references = {name: Reference(model, chunks) for name, chunks in evaluation_chunks(model, args.data).items()}
-    rows = []
-    for config_class in (FisherConfig, HeaprConfig, RandomConfig):
-        model = AutoModelForCausalLM.from_pretrained(args.model)
-        apply_pruning(model, config_class(sparsity=args.sparsity, structure="unit"), measured)
-        if args.save and config_class is FisherConfig:
-            model.save_pretrained(args.save / "fisher")
-        report = pruning_report(model)
-        kl = [reference.compare(model).kl for reference in references.values()]
-        sizes = [format_bytes(report.bytes_after), f"{report.active_parameters_after / 1e6:.0f}M"]
-        rows.append([str(report.method), *(f"{value:.3f}" for value in (*kl, statistics.mean(kl))), *sizes])
-        print(rows[-1], flush=True)
-    print(format_table(["KL", *references, "mean", "stored", "active"], rows))
+    if args.statistics and args.statistics.exists():
+        measured = Statistics.from_pretrained(args.statistics)
+    else:
+        ids = torch.stack(text_chunks(model, calibration_mix(args.data), samples=args.samples, seed=args.seed))
+        measured = calibrate(
+            model, PruningConfig.from_dict({"method": "fisher", "sparsity": 0, "seed": args.seed}), ids
+        )
+        if args.statistics:
+            measured.save_pretrained(args.statistics)
+    chunks = evaluation_chunks(model, args.data)
+    chunks |= {name: text_chunks(model, located(text, args.data), samples=args.unseen) for name, text in UNSEEN.items()}
+    references, rows = {name: Reference(model, ids) for name, ids in chunks.items()}, []
+    for sparsity in args.sparsities:
+        for method in args.methods:
+            model, start = AutoModelForCausalLM.from_pretrained(args.model), time.perf_counter()
+            apply_pruning(model, PruningConfig.from_dict({**METHODS[method], "sparsity": sparsity}), measured)
+            seconds, report = time.perf_counter() - start, pruning_report(model)
+            kl = [reference.compare(model).kl for reference in references.values()]
+            harms = [f"{value:.3f}" for value in (*kl[:3], statistics.mean(kl[:3]), *kl[3:])]
+            sizes = [format_bytes(report.bytes_after), f"{report.active_parameters_after / 1e6:.0f}M"]
+            rows.append([f"{method}, {sparsity:.0%}", *harms, *sizes, f"{seconds:.0f}"])
+            print(rows[-1], flush=True)
+    names = list(references)
+    print(format_table(["KL", *names[:3], "mean", *names[3:], "stored", "active", "seconds from statistics"], rows))
 
 
 if __name__ == "__main__":

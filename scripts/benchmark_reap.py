@@ -38,7 +38,7 @@ def run_peer(python: str, name: str, ids: torch.Tensor, setting: str, **config_c
         job.write_text(
             json.dumps({"model": name, "sparsity": SPARSITY, "ids": ids.tolist(), "changes": config_changes})
         )
-        command = [python, Path(__file__).resolve().with_name("peer_reap.py"), job, setting, answer]
+        command: Any = [python, Path(__file__).resolve().with_name("peer_reap.py"), job, setting, answer]
         subprocess.run(command, check=True, cwd=folder)
         return json.loads(answer.read_text())
 

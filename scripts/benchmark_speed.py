@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def run(model: Any, shape: Shape, ids: torch.Tensor, steps: int, setting: Any = 
             model(ids[None, : shape[1]], logits_to_keep=1)
 
 
-def timed(runs: dict[Any, Callable[[], object]], seconds: float) -> dict[Any, float]:
+def timed(runs: Mapping[Any, Callable[[], object]], seconds: float) -> dict[Any, float]:
     """Medians of as many rounds as fit in the time. If one round uses it up, that is the result."""
     first = median_seconds(runs, 1)
     rounds = int(seconds / sum(first.values()))

@@ -111,10 +111,14 @@ def _file_of(path: str | os.PathLike[str]) -> Path:
     return path if path.suffix == ".safetensors" else path / STATISTICS_NAME
 
 
-def as_statistics(calibration: object) -> Statistics | None:
-    """Return the statistics that `calibration` is or names, or None if it is data."""
-    if isinstance(calibration, str | os.PathLike) and (
+def names_statistics(calibration: object) -> bool:
+    return isinstance(calibration, str | os.PathLike) and (
         os.fspath(calibration).endswith(".safetensors") or os.path.isfile(_file_of(calibration))
-    ):
+    )
+
+
+def as_statistics(calibration: Any) -> Statistics | None:
+    """Return the statistics that `calibration` is or names, or None if it is data."""
+    if names_statistics(calibration):
         return Statistics.from_pretrained(calibration)
     return calibration if isinstance(calibration, Statistics) else None

@@ -10,6 +10,7 @@ from ..checkpoint.pretrained import load_processor
 from ..evaluation import Baseline, Sweep, sweep
 from ..evaluation.calibrating import calibrate_for_all
 from ..report import pruning_report
+from ..training import Teacher, heal
 from .prune import save_with_card
 from .recipe import Experiment
 
@@ -32,8 +33,10 @@ def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Call
     assert experiment.pruning is not None
     model = load()
     statistics = calibrate_for_all(model, [experiment.pruning], experiment.calibration, processor)
-    baseline = Baseline(model, experiment.evaluation, processor)
-    results = baseline.compare(apply_pruning(model, experiment.pruning, statistics(baseline.cache)))
+    baseline, healing = Baseline(model, experiment.evaluation, processor), experiment.heal
+    teacher = healing and Teacher(model, healing.data, healing.config, processor, experiment.evaluation.cache)
+    apply_pruning(model, experiment.pruning, statistics(baseline.cache))
+    results = baseline.compare(heal(model, teacher) if teacher else model)
     print(results, flush=True)
     experiment.pruning.save_pretrained(folder)
     save_with_card(model, processor, results, folder, name)

@@ -1,4 +1,4 @@
-"""Prune a model in one shot, and save it with its tokenizer and a card."""
+"""Prune a model in one shot, heal it if asked, and save it with its tokenizer and a card."""
 
 import argparse
 import contextlib
@@ -18,9 +18,10 @@ from ..methods.during_training import TrainingConfig
 from ..oneshot import OneShot
 from ..report import pruning_report
 from ..runtime.paging import is_paged
+from ..training import Teacher, heal
 from . import options
-from .recipe_sections import read_calibration
-from .values import value
+from .recipe_sections import read_calibration, read_healing
+from .values import setting, value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser)
     parser.add_argument("--method", default="fisher", type=str.lower, help="default: fisher")
     options.add_config(parser)
+    parser.add_argument(
+        "--heal",
+        type=setting,
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="then distil the unpruned model into it; takes data=X and the fields of HealConfig, such as samples=128",
+    )
     options.add_evaluation(parser, speed=False)
 
 
@@ -37,20 +45,25 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(config, TrainingConfig):
         raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe.")
     evaluation = options.evaluation_from(args, config.calibration_length)
+    healing = None if args.heal is None else read_healing(dict(args.heal), args.calibration, args.local_data)
+    if healing and args.low_memory is not None:
+        raise PruningError("An offloaded model cannot be trained, so --heal cannot go with --low-memory.")
+    measures, shared = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if shared and (measures or healing):
+        raise PruningError(
+            "Under torchrun, the other processes would time out. Heal or run `hf-prune eval` afterwards."
+        )
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
-        team = team_for(model, int(os.environ.get("WORLD_SIZE", "1")) > 1)
+        team = team_for(model, shared)
         pruning = OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team)
         pruning.check_data()
-        baseline = None
-        if evaluation.has_quality or evaluation.speed:
-            if team.size > 1:
-                raise PruningError(
-                    "Under torchrun, the other processes would time out. Run `hf-prune eval` afterwards."
-                )
-            baseline = Baseline(model, evaluation, processor)
+        baseline = Baseline(model, evaluation, processor) if measures else None
+        teacher = Teacher(model, healing.data, healing.config, processor, args.cache) if healing else None
         pruning.prune()
+        if teacher:
+            heal(model, teacher)
         if folder is None:
             return
         print(pruning_report(model).summary())

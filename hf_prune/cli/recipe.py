@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import PruningConfig, check_choice, check_integer, check_keys, check_number
 from ..errors import PruningError, suggest
-from .recipe_sections import Grid, build, mapping, read_calibration, read_evaluation, read_grid
+from .recipe_sections import Grid, build, mapping, read_calibration, read_evaluation, read_grid, read_healing
 from .values import parse_yaml
 
 
@@ -42,6 +42,7 @@ class Experiment:
     pruning: PruningConfig | None = None
     sweep: Grid | None = None
     calibration: Any = None
+    heal: Any = None
     evaluation: Any = None
     local_data: str | None = None
     #: Use Adam with its L2 penalty, in place of AdamW.
@@ -104,7 +105,7 @@ def _experiment(values: dict[str, Any], run_code: bool) -> Experiment:
         experiment.pruning = PruningConfig.from_dict(pruning)
     experiment.evaluation = read_evaluation(experiment.evaluation or {}, experiment.local_data, run_code)
     if experiment.data is not None or experiment.training is not None:
-        for key in ("calibration", "local_data"):
+        for key in ("calibration", "heal", "local_data"):
             if values.get(key) is not None:
                 raise PruningError(f"A recipe that trains reads only its `data`, and has no use for {key!r}.")
         _check_training_run(experiment)
@@ -114,6 +115,10 @@ def _experiment(values: dict[str, Any], run_code: bool) -> Experiment:
             raise PruningError(f"{key!r} needs the keys data and training.")
     if not isinstance(experiment.model, str) or not (experiment.pruning or experiment.sweep):
         raise PruningError("Without data and training, a recipe needs a pretrained model, and pruning or a sweep.")
+    if experiment.heal is not None:
+        if experiment.sweep:
+            raise PruningError("A sweep does not heal. Give heal to a run that prunes once.")
+        experiment.heal = read_healing(experiment.heal, experiment.calibration, experiment.local_data)
     experiment.calibration = read_calibration(experiment.calibration, experiment.local_data)
     return experiment
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..calibration.sources import DEFAULT_MIX, TextSource, located
+from ..calibration.statistics import names_statistics
 from ..config import PruningConfig, check_keys
 from ..errors import PruningError
 from ..evaluation import Evaluation, Task
+from ..training import HealConfig
 
 #: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,
 #: for lm-eval's part of it is pickled.
@@ -49,6 +51,22 @@ def read_calibration(value: Any, local_data: str | None) -> Any:
         located(source, local_data) for source in (DEFAULT_MIX if value is None else _sources("calibration", value))
     ]
     return value if isinstance(value, str) and sources[0].data == value else sources
+
+
+@dataclass
+class Healing:
+    config: HealConfig
+    data: Any
+
+
+def read_healing(values: Any, calibration: Any, local_data: str | None) -> Healing:
+    """The fields of `HealConfig`, and `data`. That defaults to the calibration's, unless that is statistics."""
+    settings = dict(mapping("heal", values))
+    check_keys("heal", settings, ["data", *(entry.name for entry in dataclasses.fields(HealConfig))])
+    data = settings.pop("data", None)
+    if data is None and not names_statistics(calibration):
+        data = calibration
+    return Healing(HealConfig(**settings), read_calibration(data, local_data))
 
 
 def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Evaluation:

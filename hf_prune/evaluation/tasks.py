@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..cache import Cache, tokenizer_key
-from ..runtime.running import measuring
+from ..runtime.running import keeping_random_state, measuring
 from ..structures.lora import without_adapters
 from .intervals import jackknife, mean_change, share_change
 from .results import Metric
@@ -110,9 +110,9 @@ def _compare(aggregate: Any, pair: list[list[list[Any]]], by_size: bool) -> dict
 def seeded_as_lm_eval() -> Iterator[None]:
     """Seed as its command line does, and hush its advice on how we call it. Then put all back."""
     logger = logging.getLogger("lm_eval")
-    python_state, numpy_state, level = random.getstate(), np.random.get_state(), logger.level
+    level = logger.level
     try:
-        with torch.random.fork_rng():
+        with keeping_random_state():
             logger.setLevel(logging.ERROR)
             random.seed(0)
             np.random.seed(_LM_EVAL_SEED)
@@ -120,5 +120,3 @@ def seeded_as_lm_eval() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

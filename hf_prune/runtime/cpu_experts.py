@@ -145,8 +145,10 @@ def _stages(
     """Run the kernel. Consecutive choices share each of the `rows` inputs and outputs."""
     size = down.shape[1]
     sums, out = np.zeros((thread_count(), rows, 2, size // 2), np.float32), np.zeros((rows, size), np.float32)
-    gate_up, down, hidden = (as_array(tensor, torch.uint32) for tensor in (gate_up, down, hidden.contiguous()))
-    launch(_run, stages, gate_up, down, starts, choices, hidden, router, atoms, sums, out)
+    matrices = as_array(gate_up, torch.uint32), as_array(down, torch.uint32)
+    launch(
+        _run, stages, *matrices, starts, choices, as_array(hidden.contiguous(), torch.uint32), router, atoms, sums, out
+    )
     return torch.from_numpy(out)
 
 

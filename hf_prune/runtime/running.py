@@ -1,8 +1,10 @@
 """Running a user's model for measurement, and leaving it as it was."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -37,6 +39,18 @@ def measuring(model: nn.Module) -> Iterator[None]:
                 if is_stock(module) and not stock_problem(module):
                     stack.enter_context(looped(module))
         yield
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Put Python's, numpy's and torch's generators back afterwards, for Trainer and lm-eval seed them all."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def input_device(model: nn.Module) -> torch.device:

@@ -99,6 +99,18 @@ def routed_layers(model: nn.Module) -> list[ExpertAtoms | ListedExperts]:
     return _routed_layers(modules, _library_mlps(modules))
 
 
+def inner_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The linear layers and convolutions with weights of their own, but for embeddings, heads and routers."""
+    shared = _shared_parameters(model)
+    return [
+        (target.modules[0], target.slot.module)
+        for target in _weight_candidates(model, dict(layers.walk(model)))
+        if type(target) is WeightTarget
+        and (target.default or _SHARED_EXPERTS.search(target.name))
+        and id(target.slot.tensor) not in shared
+    ]
+
+
 def _library_mlps(modules: Mapping[str, nn.Module]) -> list[DenseUnits]:
     """transformers is consistent in its names. Other code is traced, for there `fc1` and `fc2` prove nothing."""
     return list(find_mlps({name: module for name, module in modules.items() if _is_library_code(name, modules)}))

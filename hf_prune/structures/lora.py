@@ -12,7 +12,7 @@ from .zeros import keepers_of
 
 
 @contextlib.contextmanager
-def _shadowed(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator[None]:
+def shadowed(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator[None]:
     """Within this context the module reads these tensors in place of its parameters."""
     vars(module).update(tensors)
     try:
@@ -44,11 +44,11 @@ def _masked_class(lora_class: Any) -> type:
             for adapter in filter(self.lora_A.__contains__, self.active_adapters):
                 delta, dropout = self.get_delta_weight(adapter), self.lora_dropout[adapter]
                 if dropout.training and isinstance(dropout, nn.Dropout):
-                    with _shadowed(base, {name: delta.to(weight.dtype), "bias": None}):
+                    with shadowed(base, {name: delta.to(weight.dtype), "bias": None}):
                         extra.append(base(dropout(x)))
                 else:
                     weight = (weight + delta).to(weight.dtype)
-            with _shadowed(base, {name: weight}):
+            with shadowed(base, {name: weight}):
                 return sum(extra, self.base_layer(x, *args, **kwargs))
 
     Masked.__name__ = lora_class.__name__  # peft knows some of its layers by name

@@ -1,7 +1,9 @@
-"""Pruning during training."""
+"""Pruning during training, and healing after it."""
 
 from .callback import PruningCallback
 from .controls import control_ticket
 from .gates import gate_penalty
+from .healing import heal
+from .teacher import HealConfig, Teacher
 
-__all__ = ["PruningCallback", "control_ticket", "gate_penalty"]
+__all__ = ["HealConfig", "PruningCallback", "Teacher", "control_ticket", "gate_penalty", "heal"]

@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from hf_prune import FisherConfig, PruningConfig, apply_pruning
+from hf_prune import FisherConfig, HealConfig, PruningConfig, apply_pruning, heal
 from hf_prune.cli.main import main
 from tests import tiny
 
@@ -42,6 +42,16 @@ def test_prune_equals_the_python_api_and_inspect_reads_it(command, tmp_path, cap
     assert "not been pruned" in capsys.readouterr().out
 
 
+def test_heal_equals_the_python_api_and_is_on_the_card(command, tmp_path):
+    assert main([*command, "--sparsity", "50%", "--heal", "length=16", "learning_rate=2e-3", "epochs=3"]) == 0
+    model = tiny.load("granitemoe", tmp_path / "model")
+    apply_pruning(model, FisherConfig(sparsity=0.5, group_size=4), tmp_path / "text.txt")
+    heal(model, tmp_path / "model", tmp_path / "text.txt", HealConfig(length=16, learning_rate=2e-3, epochs=3))
+    assert tiny.same_state(tiny.load("granitemoe", tmp_path / "out"), model.state_dict())
+    assert "healed by distillation" in (tmp_path / "out" / "README.md").read_text()
+    assert str(tmp_path) not in (tmp_path / "out" / "config.json").read_text()
+
+
 def test_nothing_is_overwritten_unasked(command, tmp_path, capsys):
     assert main([*command, "--sparsity", "0.25"]) == 0
     first = (tmp_path / "out" / "model.safetensors").read_bytes()
@@ -59,6 +69,8 @@ def test_nothing_is_overwritten_unasked(command, tmp_path, capsys):
         (["--sparsity", "0.99"], "highest possible"),
         (["--sparsity", "0.5", "--calibration", "typo.jsonl"], "not a file"),
         (["--sparsity", "0.5", "--set", "min_unit=3"], "min_units"),
+        (["--sparsity", "0.5", "--heal", "sample=3"], "samples"),
+        (["--sparsity", "0.5", "--heal", "data=typo.jsonl"], "not a file"),
         (["--sparsity", "0.5", "--device", "gpu"], "gpu"),
         (["--sparsity", "0.5", "--method", "gradual", "--structure", "unit"], "hf-prune run"),
     ],

@@ -151,8 +151,10 @@ def test_each_moe_recipe_runs_on_a_tiny_model(recipe, family, local_data, tmp_pa
     assert main([*command, "--only", first, "--output", str(tmp_path / "one")]) == 0
     assert len(json.loads((tmp_path / "one" / first / "results.json").read_text())["points"]) == 16
     fewer = ["sweep.sparsities=[25%]"] * (family == "laguna")
+    fewer += ["heal={samples: 16, length: 32}"] * (family == "granitemoe")
     assert main([*command, *tasks, *fewer, "--only", second, "--output", str(tmp_path / "two")]) == 0
     page = (tmp_path / "two" / second / ("README.md" if family == "granitemoe" else "results.md")).read_text()
+    assert ("heal" in page.lower()) == (family == "granitemoe")
     assert "GSM8K-CoT" in page and str(tmp_path) not in page and str(local_data) not in page
 
 

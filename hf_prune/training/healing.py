@@ -1,0 +1,156 @@
+"""Winning quality back after pruning, by a short distillation from the unpruned model."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from .. import internals
+from ..checkpoint.pretrained import load_model
+from ..checkpoint.record import new_record, own_config, read_record, write_record
+from ..errors import PruningError
+from ..interrupts import uninterrupted
+from ..pending import warn_and_note
+from ..runtime.offload import is_offloaded
+from ..runtime.running import input_device, measuring
+from ..runtime.sparse import SparseLinear
+from ..structures import layers
+from ..structures.find import inner_layers
+from ..structures.lora import has_adapters, shadowed
+from ..upkeep import restore_masks
+from .teacher import HealConfig, Teacher
+
+Model = TypeVar("Model", bound=nn.Module)
+#: For each layer, a function that gives its update. Together they would be as large as the layers.
+Updates = Mapping[Any, Callable[[], Tensor]]
+#: The shares of the update that are tried, in turn.
+_STRENGTHS = (1, 0.5, 0.25)
+
+
+def heal(
+    model: Model, teacher: Any, data: Any = None, config: HealConfig | None = None, tokenizer: Any = None
+) -> Model:
+    """Distil the unpruned model into the pruned one, in place, and return it. Shapes and zeros stay.
+
+    The update is merged only if no domain's held-out samples get worse. After an error the model is as it was.
+
+    Args:
+        model: A pruned transformers model that gives logits.
+        teacher: The unpruned model; its folder or Hub id; or a `Teacher`, which was made with its data.
+        data: In any form that `calibration=` takes. Each source of a mix is a domain. Default: the default mix.
+        config: Default: a `Teacher`'s own, or else `HealConfig()`.
+        tokenizer: For text. Default: the one saved with the teacher.
+    """
+    names = _adaptable_layers(model)
+    teacher = _as_teacher(model, teacher, data, config, tokenizer)
+    config = dataclasses.replace(config or teacher.config)
+    from .distilling import distil  # peft takes a while to import
+
+    restore_masks(model)
+    own_config(model)
+    with measuring(model):
+        before = [teacher.divergence(model, batches) for _, batches in teacher.held_out]
+        updates: Updates = distil(model, names, teacher, config)
+        strength, after = _check(model, teacher, updates, before)
+    with uninterrupted(), torch.no_grad():
+        for layer, update in updates.items() if strength else ():
+            layer.weight.copy_(_merged(layer, update, strength))
+        _note(model, teacher, config, strength, before, after)
+    return model
+
+
+def _adaptable_layers(model: Any) -> list[str]:
+    if not isinstance(model, PreTrainedModel) or has_adapters(model):
+        raise PruningError(f"Healing needs a transformers model without adapters, not this {type(model).__name__}.")
+    if (record := read_record(model)) is None or record.get("pending"):
+        raise PruningError("Healing needs a model whose pruning is finished. Pass that first, and the teacher second.")
+    if any(map(is_offloaded, model.modules())):
+        raise PruningError("An offloaded model cannot be trained. Save it, and load it into memory to heal it.")
+    names = [
+        name
+        for name, layer in inner_layers(model)
+        if type(layer) in (nn.Linear, SparseLinear, Conv1D, nn.Conv2d)
+        and getattr(layer, "groups", 1) == 1
+        and not name.endswith("mixer.out_proj")  # Mamba's kernels read this weight themselves
+        and not layers.unusable(layer, "weight")
+    ]
+    if not names:
+        raise PruningError(f"This {type(model).__name__} has no plain linear layer or convolution to adapt.")
+    return names
+
+
+def _as_teacher(model: Any, teacher: Any, data: Any, config: Any, tokenizer: Any) -> Teacher:
+    if isinstance(teacher, Teacher):
+        if data is not None or not isinstance(config, HealConfig | None):
+            raise PruningError("A Teacher has its data already. Pass heal no other, and a HealConfig or none.")
+        return teacher
+    if teacher is model:
+        raise PruningError(
+            "The teacher is the pruned model itself: apply_pruning works in place. Pass the unpruned model's name, or "
+            "make a Teacher before pruning."
+        )
+    if not isinstance(teacher, str | os.PathLike):
+        return Teacher(teacher, data, config, tokenizer)
+    teacher = Teacher(load_model(os.fspath(teacher), device_map=input_device(model)), data, config, tokenizer)
+    gc.collect()
+    return teacher
+
+
+def _merged(layer: Any, update: Callable[[], Tensor], strength: float) -> Tensor:
+    return torch.add(layer.weight, update(), alpha=strength).to(layer.weight.dtype)
+
+
+@contextlib.contextmanager
+def _as_if_merged(updates: Updates, strength: float) -> Iterator[None]:
+    """Within this context each layer runs on its merged weight, rounding included, and none changes."""
+
+    def forward(layer: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with shadowed(layer, {"weight": _merged(layer, updates[layer], strength)}):
+            return own(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for layer in updates:
+            replacement = functools.partial(forward, layer, internals.current_forward(layer))
+            stack.enter_context(internals.replaced_forward(layer, replacement))
+        yield
+
+
+def _check(model: Any, teacher: Teacher, updates: Updates, before: list[float]) -> tuple[float, list[float]]:
+    """The first strength at which no domain is worse, or 0, and each domain's KL then."""
+    for strength in _STRENGTHS:
+        after: list[float] = []
+        with _as_if_merged(updates, strength):
+            for old, (_, batches) in zip(before, teacher.held_out, strict=True):
+                if not (new := teacher.divergence(model, batches)) <= old:
+                    break
+                after.append(new)
+            else:
+                return strength, after
+    return 0, before
+
+
+def _note(
+    model: Any, teacher: Teacher, config: HealConfig, strength: float, before: list[float], after: list[float]
+) -> None:
+    record, names = new_record(model), [name for name, _ in teacher.held_out]
+    samples = sum(len(batch.indices) for batch in teacher.training)
+    tokens = sum(batch.inputs["input_ids"].numel() for batch in teacher.training if "input_ids" in batch.inputs)
+    domains = [{"name": name, "before": old, "after": new} for name, old, new in zip(names, before, after, strict=True)]
+    entry = {"step": len(record["configs"]) - 1, "samples": samples, "tokens": tokens, "strength": strength}
+    record.setdefault("healing", []).append({**entry, "config": dataclasses.asdict(config), "held_out": domains})
+    notes = record.setdefault("notes", [])
+    if strength:
+        changes = "; ".join(f"{row['name']} {row['before']:.3f} to {row['after']:.3f}" for row in domains)
+        amount = f"{tokens:,} tokens" if tokens else f"{samples:,} samples"
+        notes.append(f"It was healed by distillation on {amount}. KL on samples held out of those: {changes}.")
+    else:
+        warn_and_note(record, "Healing made held-out samples worse, and was left out. More data may help.")
+    write_record(model, record)

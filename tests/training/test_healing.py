@@ -1,0 +1,177 @@
+import copy
+import dataclasses
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+
+from hf_prune import (
+    FisherConfig,
+    GradualConfig,
+    HealConfig,
+    MagnitudeConfig,
+    PruningError,
+    RandomConfig,
+    Teacher,
+    TextSource,
+    apply_pruning,
+    calibrate,
+    heal,
+    pruning_report,
+)
+from hf_prune.evaluation import Reference
+from hf_prune.runtime.running import measuring
+from hf_prune.training import distilling
+from tests import families, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
+QUICK = HealConfig(samples=48, length=24, batch_size=8, rank=4, learning_rate=2e-3)
+ATOMS = RandomConfig(sparsity=0.5, structure="unit", group_size=8)
+
+
+def few_tokens(rows, seed=0):
+    """A small vocabulary, so that a few steps can learn something."""
+    return tiny.token_ids(rows, seed=seed) % 6 + 4
+
+
+def describe(model):
+    modules = [(name, type(m), m.training, sorted(vars(m))) for name, m in model.named_modules()]
+    config = {key: value for key, value in model.config.to_dict().items() if key != "hf_prune"}
+    return modules, config, [(name, p.shape, p.dtype, p.requires_grad, p.grad) for name, p in model.named_parameters()]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "dtype"),
+    [
+        ("granitemoe", ATOMS, torch.bfloat16),
+        ("laguna", dataclasses.replace(ATOMS, layout="masked"), torch.float32),
+        ("qwen3_moe", FisherConfig(sparsity=0.5, group_size=8, layout="portable"), torch.float32),
+        ("llama", MagnitudeConfig(sparsity=0.3, structure="unit", layout="masked"), torch.float32),
+        ("llama", MagnitudeConfig(sparsity=0.5, layout="compact"), torch.bfloat16),
+        ("gpt2", MagnitudeConfig(structure="2:4"), torch.float32),
+    ],
+)
+def test_it_lowers_kl_and_keeps_shapes_zeros_and_all_else(family, config, dtype, tmp_path):
+    teacher = tiny.build(family, dtype=dtype)
+    apply_pruning(copy.deepcopy(teacher), config, tiny.token_ids()).save_pretrained(tmp_path / "pruned")
+    model, reference = tiny.load(family, tmp_path / "pruned"), Reference(teacher, few_tokens(8, seed=5))
+    kl, state, states = reference.compare(model).kl, tiny.snapshot(model), (torch.get_rng_state(), random.getstate())
+    assert heal(model, teacher, few_tokens(100), QUICK) is model
+    assert reference.compare(model).kl < 0.9 * kl
+    assert all(torch.equal(tensor == 0, state[name] == 0) for name, tensor in model.state_dict().items())
+    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+    model.save_pretrained(tmp_path / "healed")
+    loaded = tiny.load(family, tmp_path / "healed")
+    assert tiny.same_state(loaded, model.state_dict())
+    assert "healed by distillation" in str(pruning_report(loaded))
+
+
+@pytest.mark.parametrize("family", ["bert", "t5", "resnet"])
+def test_other_models_with_logits_learn_too(family):
+    teacher = tiny.build(family)
+    model = apply_pruning(copy.deepcopy(teacher), MagnitudeConfig(sparsity=0.6, scope="layer")).train()
+    data = {key: value % 6 + 4 if "ids" in key else value for key, value in tiny.inputs(model, 40).items()}
+    before, statistics = describe(model), {name: buffer.clone() for name, buffer in model.named_buffers()}
+    [entry] = heal(model, teacher, [data], dataclasses.replace(QUICK, epochs=2)).config.hf_prune["healing"]
+    assert entry["held_out"][0]["after"] < entry["held_out"][0]["before"]
+    assert describe(model) == before
+    assert all(torch.equal(buffer, statistics[name]) for name, buffer in model.named_buffers())
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "mixtral", "nemotron_h", "qwen2_moe"])
+def test_other_families_heal(family):
+    teacher, gentle = families.build(family), dataclasses.replace(QUICK, learning_rate=3e-4)
+    model = heal(apply_pruning(copy.deepcopy(teacher), ATOMS), teacher, few_tokens(200), gentle)
+    assert model.config.hf_prune["healing"][0]["strength"] > 0
+
+
+def test_the_recorded_kl_is_that_of_the_merged_model_and_near_the_true_one():
+    original = tiny.build("granitemoe", dtype=torch.bfloat16, vocab_size=132)
+    teacher = Teacher(original, few_tokens(60), QUICK)
+    [(_, batches)] = teacher.held_out
+    assert not {tuple(row.tolist()) for b in batches for row in b.inputs["input_ids"]} & {
+        tuple(row.tolist()) for b in teacher.training for row in b.inputs["input_ids"]
+    }
+    reference = Reference(original, batches[0].inputs["input_ids"])
+    model = heal(apply_pruning(original, ATOMS), teacher)
+    recorded = model.config.hf_prune["healing"][0]["held_out"][0]["after"]
+    with measuring(model):
+        assert recorded == teacher.divergence(model, batches)
+    assert recorded == pytest.approx(reference.compare(model).kl, rel=0.1)
+
+
+def test_a_teacher_holds_no_model_and_a_name_gives_the_same_result(tmp_path):
+    original = tiny.build("granitemoe")
+    original.save_pretrained(tmp_path)
+    teacher, alive = Teacher(original, few_tokens(40), QUICK), weakref.ref(original)
+    first, second = (apply_pruning(copy.deepcopy(original), ATOMS) for _ in range(2))
+    del original
+    gc.collect()
+    assert alive() is None
+    assert tiny.same_state(heal(first, teacher), heal(second, tmp_path, few_tokens(40), QUICK).state_dict())
+
+
+@pytest.mark.parametrize("learning_rate", [1.0, 1e30])
+def test_a_run_that_does_harm_is_left_out(learning_rate):
+    model = apply_pruning(tiny.build("granitemoe"), ATOMS)
+    state = tiny.snapshot(model)
+    with pytest.warns(UserWarning, match="left out"):
+        heal(model, tiny.build("granitemoe"), few_tokens(40), dataclasses.replace(QUICK, learning_rate=learning_rate))
+    assert tiny.same_state(model, state)
+
+
+def test_one_worse_domain_is_enough_to_leave_it_out(monkeypatch):
+    mix = [TextSource(["abcab cabba " * 200]), TextSource(["01102 2010 " * 200])]
+    teacher = Teacher(tiny.build("granitemoe"), mix, QUICK, tiny.tokenizer())
+    healed = heal(apply_pruning(tiny.build("granitemoe"), ATOMS), teacher)
+    assert [row["after"] < row["before"] for row in healed.config.hf_prune["healing"][0]["held_out"]] == [True, True]
+    model, divergence, calls = apply_pruning(tiny.build("granitemoe"), ATOMS), teacher.divergence, []
+
+    def perfect_at_first_in_the_second_domain(model, batches):
+        calls.append(batches)
+        return 0.0 if len(calls) == 2 else divergence(model, batches)
+
+    monkeypatch.setattr(teacher, "divergence", perfect_at_first_in_the_second_domain)
+    state = tiny.snapshot(model)
+    with pytest.warns(UserWarning, match="left out"):
+        assert tiny.same_state(heal(model, teacher), state)
+
+
+def test_ctrl_c_leaves_the_model_as_it_was(monkeypatch):
+    model, steps, step = apply_pruning(tiny.build("laguna"), ATOMS), [], distilling._Distiller.compute_loss
+    before, state = describe(model), tiny.snapshot(model)
+
+    def interrupted(*args, **kwargs):
+        steps.append(1)
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+        return step(*args, **kwargs)
+
+    monkeypatch.setattr(distilling._Distiller, "compute_loss", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        heal(model, tiny.build("laguna"), few_tokens(60), QUICK)
+    assert describe(model) == before and tiny.same_state(model, state)
+
+
+def test_refusals_name_the_cause():
+    teacher, ids = tiny.build("llama"), few_tokens(8)
+    model = apply_pruning(tiny.build("llama"), MagnitudeConfig(sparsity=0.5))
+    for arguments, message in (
+        ((teacher, model, ids), "Pass that first"),
+        ((apply_pruning(tiny.build("llama"), GradualConfig(sparsity=0.5)), teacher, ids), "finished"),
+        ((model, model, ids), "works in place"),
+        ((model, "./nowhere", ids), "no folder"),
+        ((model, None, ids), "transformers model or the name"),
+        ((model, teacher, ids[:1]), "two samples"),
+        ((model, teacher, ids, {"rank": 2}), "HealConfig"),
+        ((model, teacher, calibrate(teacher, FisherConfig(sparsity=0.5), ids)), "Statistics are not enough"),
+        ((model, Teacher(teacher, ids), ids), "has its data"),
+        ((model, tiny.build("llama", vocab_size=300), ids), "pruned copy"),
+        ((model, teacher.model, ids), "gives none"),
+    ):
+        with pytest.raises(PruningError, match=message):
+            heal(*arguments)
+    with pytest.raises(PruningError, match="rank"):
+        HealConfig(rank=0)
