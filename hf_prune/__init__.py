@@ -1,5 +1,7 @@
 """Prune Hugging Face models. Importing this also lets `from_pretrained` load pruned checkpoints."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import plugin  # noqa: F401
 from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
 from .calibration.sources import TextSource
@@ -22,7 +24,9 @@ from .methods import (
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
 from .runtime.semi_structured import to_semi_structured
-from .training import HealConfig, PruningCallback, Teacher, control_ticket, gate_penalty, heal
+
+if TYPE_CHECKING:
+    from .training import HealConfig, PruningCallback, Teacher, control_ticket, gate_penalty, heal
 
 __all__ = [
     "CoverageWarning",
@@ -60,3 +64,12 @@ __all__ = [
     "restore_shapes",
     "to_semi_structured",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names of `training` come late, for Trainer's modules take longer to import than all of ours."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import training
+
+    return getattr(training, name)

@@ -1,4 +1,4 @@
-# The granite MoE: a sweep of methods and sparsities, and then the default at 25% in full, with its card.
+# The granite MoE: a sweep of methods and sparsities, and then the default at 25%, healed, with its card.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 pruning: {calibration_samples: 64, calibration_length: 512}
 evaluation:
@@ -21,6 +21,7 @@ runs:
   fisher-25:
     pruning.method: fisher
     pruning.sparsity: 25%
+    heal: {}
     evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
     evaluation.tasks:
       gsm8k_cot: {limit: 132}

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from reference_setting import GRANITE, machine, parser
+from tokenizers.pre_tokenizers import ByteLevel
 
 import hf_prune
 from hf_prune.evaluation import Baseline, Evaluation, sweep
@@ -33,8 +34,10 @@ print(time.perf_counter() - start)"""
 def write_model(folder: Path, layers: int) -> None:
     sizes = {"hidden_size": 256, "intermediate_size": 128, "num_local_experts": 16, "num_attention_heads": 4}
     config = transformers.GraniteMoeConfig(vocab_size=384, num_hidden_layers=layers, **sizes)
+    bytes_only = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = transformers.GPT2Tokenizer(vocab=bytes_only, merges=[])
     torch.manual_seed(0)
-    for part in (transformers.GraniteMoeForCausalLM(config), transformers.ByT5Tokenizer()):
+    for part in (transformers.GraniteMoeForCausalLM(config), tokenizer):
         part.save_pretrained(folder)
 
 

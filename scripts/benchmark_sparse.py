@@ -9,7 +9,7 @@ from hf_prune.evaluation.speed import median_seconds
 from hf_prune.runtime import cpu_sparse
 from hf_prune.tables import format_table
 
-ROWS = (16, 64, 100, 512, 4096)
+ROWS = (16, 32, 100, 512, 4096)
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def main() -> None:
     print(machine())
     table = []
     for shape in ((256, 256), (3072, 768), (512, 3072)):
-        for zeros in (0.7, 0.8, 0.9, 0.96):
+        for zeros in (0.8, 0.9, 0.96):
             weight = torch.randn(shape) * (torch.rand(shape) > zeros)
             table.append([f"{shape[0]} x {shape[1]}", f"{zeros:.0%}", *(f"{speed_up(weight, n):.2f}" for n in ROWS)])
     print(format_table(["fp32, out x in", "zeros", *(f"{rows} rows" for rows in ROWS)], table))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from hf_prune.tables import format_table
 
 #: Stock transformers' implementation of experts (None: its default), and whether torch may use oneDNN.
 SETTINGS = [(None, True), (None, False), ("eager", True), ("eager", False)]
+FISHER = FisherConfig(sparsity=0.25, refit=False)  # a refit changes no shape
 Shape = tuple[str, int]
 
 
@@ -46,18 +48,25 @@ def contenders(stock: Any, statistics: Statistics, layers: int | None) -> dict[s
         shared = {id(p): p for name, p in stock.named_parameters() if "router" not in name and ".gate." not in name}
         return copy.deepcopy(stock, shared)
 
-    models = {"stock": stock, "ours, 0%": twin()}
+    def cut(model: Any) -> Any:
+        if layers:
+            step = len(model.model.layers) // layers
+            model.model.layers, model.config.num_hidden_layers = model.model.layers[step // 2 :: step][:layers], layers
+            for index, layer in enumerate(model.model.layers):
+                layer.self_attn.layer_idx = index
+        return model
+
+    models = {"stock": stock, "ours, 0%": cut(twin())}
     for target in candidates(models["ours, 0%"], "unit"):
         if isinstance(target, ExpertAtoms):
             target.compact(models["ours, 0%"], torch.ones(target.shape, dtype=torch.bool))
-    for sparsity in (0.25, 0.5):
-        models[f"ours, {sparsity:.0%}"] = apply_pruning(twin(), FisherConfig(sparsity=sparsity), statistics)
-    models["REAP, 25%"] = apply_pruning(twin(), ReapConfig(sparsity=0.25), statistics)  # as llm-compressor leaves it
-    for model in models.values() if layers else ():
-        step = len(model.model.layers) // (layers or 1)
-        model.model.layers, model.config.num_hidden_layers = model.model.layers[step // 2 :: step][:layers], layers
-        for index, layer in enumerate(model.model.layers):
-            layer.self_attn.layer_idx = index
+    configs = {
+        "ours, 25%": FISHER,
+        "ours, 50%": dataclasses.replace(FISHER, sparsity=0.5),
+        "REAP, 25%": ReapConfig(sparsity=0.25),  # a stock model with fewer experts, as llm-compressor makes
+    }
+    models |= {name: cut(apply_pruning(twin(), config, statistics)) for name, config in configs.items()}
+    cut(stock)
     return models
 
 
@@ -152,11 +161,11 @@ def main() -> None:
             if name == "laguna-shaped":
                 stock, layers = laguna_shaped(dtype), None
                 ids = torch.randint(4096, (32, 512), generator=torch.Generator().manual_seed(0))
-                statistics = calibrate(stock, FisherConfig(sparsity=0.25), ids[:2])
+                statistics = calibrate(stock, FISHER, ids[:2])
             else:
                 stock, layers = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), args.layers
                 ids = torch.stack(text_chunks(stock, calibration_mix(args.data), samples=64))
-                statistics = statistics or calibrate(stock, FisherConfig(sparsity=0.25), ids)
+                statistics = statistics or calibrate(stock, FISHER, ids)
             models = contenders(stock, statistics, layers)
             print(f"\n{name}, {dtype}, {len(stock.model.layers)} layers; speed as a multiple of stock's")
             print(compare(models, shapes, ids.flatten(), args.seconds), bandwidth(models["ours, 25%"]), sep="\n")

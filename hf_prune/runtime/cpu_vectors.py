@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 #: The rows and columns of the result that `add_tile` holds in registers.
 TILE_ROWS, TILE_COLUMNS = 4, 16
+#: The length of the rows that `combine_rows` adds up in registers.
+LANES = 32
 _SHORT, _WORD, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _SHORTS, _WORDS, _FLOATS = ir.VectorType(_SHORT, 16), ir.VectorType(_WORD, 8), ir.VectorType(_FLOAT, 8)
 
@@ -51,6 +53,39 @@ def _addressing(context: Any, builder: Any, kind: Any, value: Any) -> Callable[.
     """A function from indices to the address of that element of an array."""
     array = context.make_array(kind)(context, builder, value)
     return lambda *indices: cgutils.get_item_pointer(context, builder, kind, array, indices)
+
+
+def _load(b: Any, address: Any, kind: Any) -> Any:
+    return b.load(b.bitcast(address, kind.as_pointer()), align=4)
+
+
+def _store(b: Any, vector: Any, address: Any) -> None:
+    b.store(vector, b.bitcast(address, vector.type.as_pointer()), align=4)
+
+
+def _spread(b: Any, address: Any, kind: Any) -> Any:
+    """A vector full of one value."""
+    vector = b.insert_element(kind(None), b.load(address), _WORD(0))
+    return b.shuffle_vector(vector, vector, ir.VectorType(_WORD, kind.count)(None))
+
+
+@intrinsic
+def combine_rows(
+    typing_context: Any, x: Any, picks: Any, values: Any, out: Any, row: Any, first: Any, last: Any
+) -> Any:
+    """`out[row] = values[first:last] @ x[picks[first:last]]`, for fp32 rows of `LANES`."""
+
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> None:
+        x, picks, values, out = (_addressing(context, b, *p) for p in zip(signature.args[:4], arguments, strict=False))
+        (row, first, last), kind = arguments[4:], ir.VectorType(_FLOAT, LANES)
+        total = cgutils.alloca_once_value(b, kind(None))
+        with cgutils.for_range(b, last, start=first) as loop:
+            line = _load(b, x(b.sext(b.load(picks(loop.index)), row.type), row.type(0)), kind)
+            term = b.fmul(_spread(b, values(loop.index), kind), line, flags=["contract"])
+            b.store(b.fadd(b.load(total), term, flags=["contract"]), total)
+        _store(b, b.load(total), out(row, row.type(0)))
+
+    return numba.void(x, picks, values, out, numba.intp, numba.intp, numba.intp), generate
 
 
 @intrinsic
@@ -103,25 +138,18 @@ def add_tile(
         kind = ir.FunctionType(_WORDS, [_SHORTS, _SHORTS])
         multiply = cgutils.get_or_insert_function(b.module, kind, "llvm.x86.avx2.pmadd.wd")
 
-        def load(address: Any, kind: Any) -> Any:
-            return b.load(b.bitcast(address, kind.as_pointer()), align=4)
-
-        def spread(address: Any, kind: Any) -> Any:
-            vector = b.insert_element(kind(None), b.load(address), _WORD(0))
-            return b.shuffle_vector(vector, vector, _WORDS(None))
-
         totals = [[cgutils.alloca_once_value(b, _WORDS(None)) for _ in halves] for _ in rows]
         with cgutils.for_range(b, pairs) as loop:
-            right = [load(panels(panel, loop.index, half), _SHORTS) for half in halves]
+            right = [_load(b, panels(panel, loop.index, half), _SHORTS) for half in halves]
             for i, line in zip(rows, totals, strict=True):
-                left = b.bitcast(spread(x(i, loop.index), _WORDS), _SHORTS)
+                left = b.bitcast(_spread(b, x(i, loop.index), _WORDS), _SHORTS)
                 for total, column in zip(line, right, strict=True):
                     b.store(b.add(b.load(total), b.call(multiply, [left, column])), total)
         for i, line in zip(rows, totals, strict=True):
             for total, half in zip(line, halves, strict=True):
                 column = b.add(b.mul(panel, row.type(TILE_COLUMNS)), half)
-                value = b.fmul(b.sitofp(b.load(total), _FLOATS), load(steps(column), _FLOATS))
-                value = b.fadd(b.fmul(value, spread(x_steps(i), _FLOATS)), load(sums(i, column), _FLOATS))
-                b.store(value, b.bitcast(sums(i, column), _FLOATS.as_pointer()), align=4)
+                value = b.fmul(b.sitofp(b.load(total), _FLOATS), _load(b, steps(column), _FLOATS))
+                value = b.fadd(b.fmul(value, _spread(b, x_steps(i), _FLOATS)), _load(b, sums(i, column), _FLOATS))
+                _store(b, value, sums(i, column))
 
     return numba.void(x, x_steps, panels, steps, sums, numba.intp, numba.intp, numba.intp), generate

@@ -13,7 +13,7 @@ from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated
 #: `kernel(experts, hidden, top_k_index, top_k_weights)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 #: Up to this many tokens per expert, on average, streaming the weights beats a matrix product,
-_DECODE_TOKENS = 6
+_DECODE_TOKENS = 8
 #: and up to `STREAMED_ROWS` where the product would have to convert the weights first.
 #: The GPU kernels run only if this environment variable is 1: see `docs/gpu.md`.
 GPU_SWITCH = "HF_PRUNE_GPU_KERNELS"

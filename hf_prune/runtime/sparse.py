@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .matmul import cpu_kernels, is_emulated
 
 #: `scripts/benchmark_sparse.py` measures the speed-up around these bounds.
-MOST_DENSITY, FEWEST_ROWS, FEWEST_WEIGHTS = 0.22, 64, 1 << 16
+MOST_DENSITY, FEWEST_ROWS, FEWEST_WEIGHTS = 0.13, 32, 1 << 19
 _SAMPLE = 2048
 
 

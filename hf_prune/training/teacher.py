@@ -45,7 +45,7 @@ class HealConfig:
         seed: Same seed, same result.
     """
 
-    samples: int = 512
+    samples: int = 384
     length: int = 256
     batch_size: int | None = None
     epochs: int = 1

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from hf_prune import MagnitudeConfig, apply_pruning, finalize_pruning
-from hf_prune.runtime import cpu_matmul, cpu_sparse, matmul
+from hf_prune.runtime import cpu_matmul, cpu_sparse, matmul, sparse
 from hf_prune.runtime.sparse import SparseLinear
 from tests import tiny
 
@@ -87,6 +87,7 @@ def test_the_sparse_product_equals_the_dense_one(shape, outputs, density, dtype,
 
 @pytest.fixture
 def sparse_calls(monkeypatch):
+    monkeypatch.setattr(sparse, "FEWEST_WEIGHTS", 1 << 16)
     calls, linear = [], cpu_sparse.linear
     monkeypatch.setattr(cpu_sparse, "linear", lambda x, *rest: calls.append(x.shape) or linear(x, *rest))
     return calls
