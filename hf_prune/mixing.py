@@ -18,7 +18,7 @@ from .structures.whole import WholeExperts
 #: A shape competes if its sparsity is no more than this further from the request than the nearest one's.
 _TOLERANCE = 0.015
 #: The share of its atoms' scores that removing a whole expert costs, for the router's next choice makes up for some.
-#: docs/portable.md has the measurement behind it.
+#: It was fitted on granite, with scripts/benchmark_moe_layouts.py --tuning.
 REROUTED = 1 / 2
 
 

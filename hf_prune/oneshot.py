@@ -24,7 +24,7 @@ from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method
 from .runtime.offload import is_offloaded, take_over_offloaded
 from .runtime.paging import return_freed_memory, stored_like
-from .runtime.running import measuring
+from .runtime.running import input_device, measuring
 from .structures.base import Target
 from .structures.experts import ExpertAtoms
 from .structures.find import find_targets
@@ -106,9 +106,20 @@ class OneShot:
             wholes = [WholeExperts(self.model, target) for target in self.targets if isinstance(target, ExpertAtoms)]
             of_units = dict.fromkeys(self.targets, ("activation", "gradient", "fisher"))
             wanted = united(wanted, of_units, dict.fromkeys(wholes, ("fisher", "routed_norm")))
-        sums = self._collect(wanted)
+        sums = self.gather(wanted)
         self._tokens(sums)
         return Statistics(sums, fingerprint(self.model), self._data())
+
+    def gather(self, wanted: Wanted) -> Sums:
+        """All these sums at once, on the CPU. An accelerator holds the experts' covariances of one block at a time."""
+        by_block = [t for t in wanted if t.kind == "unit" and "covariance" in wanted[t] and _on_accelerator(self.model)]
+        rest = {
+            target: set(names) - {"covariance"} if target in by_block else names for target, names in wanted.items()
+        }
+        sums = dict(self._collect(rest))
+        for block in self._collect_by_block(dict.fromkeys(by_block, ("covariance",)), changes=False):
+            sums |= {name: sums[name] | values for name, values in block.items()}
+        return sums
 
     def prune(self) -> None:
         if self.budget.is_empty:
@@ -131,7 +142,7 @@ class OneShot:
         with uninterrupted():
             while fits:
                 parameter, values = fits.pop()  # so that each is freed once its layer is compact
-                parameter.data = values
+                parameter.data = values.to(parameter.device)
             note_pruning(self.model, self.targets, self.config, shares, self._data(), self.budget.notes, origin)
             if scores:
                 apply_child_routing(self.model, self.targets, plan, scores, self.budget.group_size(self.targets[0]))
@@ -188,16 +199,19 @@ class OneShot:
         return {target.name: target.alive() for target in self.targets}
 
     def _refit(self, plan: Plan) -> list[tuple[Tensor, Tensor]]:
-        """Parameters and their new values. Fits see the unpruned model, so saved statistics serve as data does."""
+        """Parameters and their new values, which wait on the CPU.
+
+        Fits see the unpruned model, so saved statistics serve as data does.
+        """
         by_source = {source.name: target for source, target in self.refitted.items()}
         return [
             (
                 old := target.slots()[-1].tensor,
-                stored_like(old, refitted_weights(target, sums[name], plan[target.name])),
+                stored_like(old, refitted_weights(target, sums[name], plan[target.name]).cpu()),
             )
             for sums in self._collect_by_block(self.for_refit, changes=False)
             for name, target in by_source.items()
-            if name in sums
+            if name in sums and not plan[target.name].all()
         ]
 
     def _active_shares(self, plan: Plan, tokens: Mapping[str, Sequence[int]]) -> dict[str, float]:
@@ -208,6 +222,10 @@ class OneShot:
                 usage = torch.tensor(tokens[target.name]).repeat_interleave(torch.tensor(target.widths))
                 shares[target.name] = float(usage[plan[target.name]].sum() / usage.sum())
         return shares
+
+
+def _on_accelerator(model: nn.Module) -> bool:
+    return input_device(model).type != "cpu"
 
 
 @contextlib.contextmanager

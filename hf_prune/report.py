@@ -201,5 +201,5 @@ def _notes(config: dict[str, Any], packed: bool) -> list[str]:
     if config["layout"] == "masked" or (weights and config["layout"] == "portable"):
         return [f'The {config["layout"]} layout stores its zeros and saves nothing. layout="compact" saves bytes.']
     if weights and packed:
-        return ["Bitmasks shrink the file. In memory the tensors are dense, and no faster."]
+        return ["Bitmasks shrink the file. In memory the tensors are dense, and only very sparse ones are faster."]
     return ["At this sparsity a bitmask would save nothing, so the tensors are stored dense."] if weights else []

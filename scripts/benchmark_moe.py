@@ -9,6 +9,7 @@ from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machi
 from transformers import AutoModelForCausalLM
 
 from hf_prune import PruningConfig, Statistics, TextSource, apply_pruning, calibrate, pruning_report
+from hf_prune.cache import Cache
 from hf_prune.calibration.sources import located
 from hf_prune.evaluation import Reference, text_chunks
 from hf_prune.tables import format_bytes, format_table
@@ -21,6 +22,7 @@ METHODS = {
     "reap": {"method": "reap"},
     "random": {"method": "random", "structure": "unit"},
 }
+RUNS = ["fisher=0.25,0.1,0.4", "heapr=0.25,0.1,0.4", "fisher-portable=0.25"]
 #: Domains that no calibration or tuning has seen.
 UNSEEN = {
     "MMLU": TextSource("cais/mmlu", name="all", split="test", column="question"),
@@ -30,8 +32,7 @@ UNSEEN = {
 
 def main() -> None:
     arguments = parser(__doc__, GRANITE)
-    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=["fisher", "heapr"])
-    arguments.add_argument("--sparsities", nargs="+", type=float, default=[0.1, 0.25, 0.4])
+    arguments.add_argument("--runs", nargs="+", default=RUNS, help=f"METHOD=SPARSITY,... for any of {list(METHODS)}")
     arguments.add_argument("--samples", type=int, default=64, help="chunks of 512 calibration tokens")
     arguments.add_argument("--seed", type=int, default=0, help="of the calibration")
     arguments.add_argument("--statistics", type=Path, help="a file to read them from if it exists, else to write")
@@ -50,9 +51,9 @@ def main() -> None:
             measured.save_pretrained(args.statistics)
     chunks = evaluation_chunks(model, args.data)
     chunks |= {name: text_chunks(model, located(text, args.data), samples=args.unseen) for name, text in UNSEEN.items()}
-    references, rows = {name: Reference(model, ids) for name, ids in chunks.items()}, []
-    for sparsity in args.sparsities:
-        for method in args.methods:
+    references, rows = {name: Reference(model, ids, Cache()) for name, ids in chunks.items()}, []
+    for method, sparsities in (run.split("=") for run in args.runs):
+        for sparsity in map(float, sparsities.split(",")):
             model, start = AutoModelForCausalLM.from_pretrained(args.model), time.perf_counter()
             apply_pruning(model, PruningConfig.from_dict({**METHODS[method], "sparsity": sparsity}), measured)
             seconds, report = time.perf_counter() - start, pruning_report(model)

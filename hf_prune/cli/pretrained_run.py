@@ -11,6 +11,7 @@ from ..evaluation import Baseline, Sweep, sweep
 from ..evaluation.calibrating import calibrate_for_all
 from ..report import pruning_report
 from ..training import Teacher, heal
+from ..training.healing import check_in_memory
 from .prune import save_with_card
 from .recipe import Experiment
 
@@ -32,6 +33,8 @@ def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Call
         return {"sweep": result.verdict()}
     assert experiment.pruning is not None
     model = load()
+    if experiment.heal:
+        check_in_memory(model)
     statistics = calibrate_for_all(model, [experiment.pruning], experiment.calibration, processor)
     baseline, healing = Baseline(model, experiment.evaluation, processor), experiment.heal
     teacher = healing and Teacher(model, healing.data, healing.config, processor, experiment.evaluation.cache)

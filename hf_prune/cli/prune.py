@@ -19,6 +19,7 @@ from ..oneshot import OneShot
 from ..report import pruning_report
 from ..runtime.paging import is_paged
 from ..training import Teacher, heal
+from ..training.healing import check_in_memory
 from . import options
 from .recipe_sections import read_calibration, read_healing
 from .values import setting, value
@@ -46,8 +47,6 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe.")
     evaluation = options.evaluation_from(args, config.calibration_length)
     healing = None if args.heal is None else read_healing(dict(args.heal), args.calibration, args.local_data)
-    if healing and args.low_memory is not None:
-        raise PruningError("An offloaded model cannot be trained, so --heal cannot go with --low-memory.")
     measures, shared = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
     if shared and (measures or healing):
         raise PruningError(
@@ -56,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
+        if healing:
+            check_in_memory(model)
         team = team_for(model, shared)
         pruning = OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team)
         pruning.check_data()

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..cache import Cache, model_key
 from ..calibration.batches import describe_batches
-from ..calibration.collect import collect, united
+from ..calibration.collect import united
 from ..calibration.statistics import Statistics, as_statistics, fingerprint
 from ..config import PruningConfig
 from ..errors import PruningError
@@ -42,8 +42,7 @@ def _statistics(shots: Sequence[OneShot], cache: Cache) -> Statistics:
     key = ("statistics", model_key(first.model), [batch.inputs for batch in first.batches], names, first.config.seed)
     file = cache.path(key, ".safetensors")
     if not file.exists():
-        sums = collect(first.model, wanted, first.batches, first.config.seed)
-        Statistics(sums, fingerprint(first.model)).save_pretrained(file)
+        Statistics(first.gather(wanted), fingerprint(first.model)).save_pretrained(file)
     statistics = Statistics.from_pretrained(file)
     statistics.data = describe_batches(first.batches, first.calibration)
     return statistics

@@ -17,6 +17,7 @@ from ..structures.weights import WeightTarget
 _OF_UNITS = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens")
 #: The weights of a unit's own first-order effect, and of its expert's median, beside its output's energy.
 _FIRST_ORDER, _UNSEEN = 0.2, 0.5
+_FIRST_EXPERTS = 30
 
 
 @dataclass(kw_only=True)
@@ -48,11 +49,19 @@ def score(target: Target, statistics: Mapping[str, Tensor], config: FisherConfig
 
 def _unit_scores(target: UnitTarget, statistics: Mapping[str, Tensor]) -> Tensor:
     # A gradient vanishes where one unit decides a token's meaning, and its energy does not.
-    squares = torch.linalg.vector_norm(target.outgoing(), dim=1, dtype=torch.float32).square()
+    squares = torch.cat([rows.float().square().sum(1) for rows in target.outgoing().split(target.widths)])
     sensitivity = statistics["kl_gradient"].sum() / (statistics["routed_tokens"] * squares).sum().clamp(min=1e-30)
     seen = statistics["routed_activation"] * squares * sensitivity + _FIRST_ORDER * statistics["kl_fisher"]
     # A unit that was silent here may fire on other text, about as often as the others of its expert.
     scores = torch.cat([expert + _UNSEEN * expert.median() for expert in seen.split(target.widths)])
-    # The first layers assemble words from their pieces, and most words are in no calibration text.
-    layer = re.search(r"(?<![^.])\d+(?![^.])", target.name)
-    return scores * (1 + 2 * 0.5 ** int(layer[0])) if layer else scores
+    return scores * _depth_weight(target)
+
+
+def _depth_weight(target: UnitTarget) -> float:
+    """The first layers do things for single tokens, and most tokens are in no calibration text."""
+    number = re.search(r"(?<![^.])\d+(?![^.])", target.name)
+    if number is None:
+        return 1
+    # They assemble words from pieces. The very first experts also make a text's first token its attention sink, which
+    # gradients do not show, and without which all later predictions fail.
+    return _FIRST_EXPERTS if target.routed and number[0] == "0" else 1 + 2 * 0.5 ** int(number[0])

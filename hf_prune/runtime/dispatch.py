@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated
+from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated, is_plain
 
 #: `kernel(experts, hidden, top_k_index, top_k_weights)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
@@ -37,11 +37,13 @@ def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
     limit = STREAMED_ROWS if is_emulated(hidden) else _DECODE_TOKENS
     return (
         hidden.is_cpu
+        and not torch.compiler.is_compiling()
         and 0 < top_k_index.numel() <= limit * experts.num_experts
         and hidden.dtype in (torch.bfloat16, torch.float32)
         and hidden.shape[-1] % 2 == 0
-        and _is_plain(experts.gate_up_proj, hidden)
-        and _is_plain(experts.down_proj, hidden)
+        and hidden.storage_offset() % 2 == 0
+        and _has_rows_like(experts.gate_up_proj, hidden)
+        and _has_rows_like(experts.down_proj, hidden)
         and not torch.is_grad_enabled()
     )
 
@@ -57,15 +59,15 @@ def _is_gpu_inference(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool
         and hidden.dtype in (torch.bfloat16, torch.float16, torch.float32)
         and not (torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != hidden.dtype)
         and experts.post_norm is None
-        and _is_plain(experts.gate_up_proj, hidden)
-        and _is_plain(experts.down_proj, hidden)
+        and _has_rows_like(experts.gate_up_proj, hidden)
+        and _has_rows_like(experts.down_proj, hidden)
     )
 
 
-def _is_plain(matrix: Tensor, hidden: Tensor) -> bool:
-    """Whether a kernel can read the matrix as rows like those of `hidden`. A sharded or quantized one it cannot."""
+def _has_rows_like(matrix: Tensor, hidden: Tensor) -> bool:
+    """Whether a kernel can read the matrix as rows like those of `hidden`."""
     return (
-        type(matrix) in (nn.Parameter, Tensor)
+        is_plain(matrix)
         and (matrix.dtype, matrix.device, matrix.shape[1:]) == (hidden.dtype, hidden.device, hidden.shape[1:])
         and matrix.is_contiguous()
     )

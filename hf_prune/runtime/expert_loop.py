@@ -57,6 +57,7 @@ class _WeightsGradient(torch.autograd.Function):
         return atoms.view_as(atoms)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         atoms, weights = ctx.saved_tensors
         products = (grad.to(weights.dtype) * atoms).sum(1, keepdim=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -43,9 +43,19 @@ def cpu_kernels(name: str) -> Any:
     return _imported(name) if _imported("cpu_threads").usable() else None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read its memory in words of 4 bytes. A sharded or quantized one it cannot."""
+    is_aligned = (
+        not tensor.is_cpu or torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 4 == 0
+    )
+    return type(tensor) in (nn.Parameter, Tensor) and is_aligned
+
+
 def _kernel_for(x: Tensor, matrix: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     fits = x.dtype == matrix.dtype == torch.bfloat16 and x.numel() > 0 and x.shape[-1] == len(matrix)
-    if not (fits and matrix.numel() >= _KERNEL_SIZE and cpu_kernels("cpu_threads")):
+    if not (
+        fits and matrix.numel() >= _KERNEL_SIZE and cpu_kernels("cpu_threads") and is_plain(x) and is_plain(matrix)
+    ):
         return None
     if x.numel() <= STREAMED_ROWS * len(matrix) and matrix.T.is_contiguous() and len(matrix) % 2 == 0:
         return cpu_kernels("cpu_experts").stream

@@ -16,13 +16,18 @@ from torch import Tensor, nn
 from .. import internals
 from ..errors import PruningError
 from ..files import default_folder
-from .paging import on_disk
+from .paging import is_paged, on_disk
 
 _DEVICE, _SOURCE = "_hf_prune_runs_on", "_hf_prune_source"
 
 
 def is_offloaded(module: nn.Module) -> bool:
     return any(hook.offload for hook in internals.device_hooks(module))
+
+
+def was_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate, or we in its place, keep the module's weights elsewhere between calls."""
+    return is_offloaded(module) or _DEVICE in vars(module) or any(map(is_paged, module.parameters(recurse=False)))
 
 
 def take_over_offloaded(model: nn.Module, device: torch.device | str | None = None, folder: Any = None) -> None:

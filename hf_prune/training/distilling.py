@@ -1,7 +1,9 @@
 """Training LoRA adapters towards a teacher, with peft and Trainer."""
 
+import contextlib
 import tempfile
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +22,12 @@ _ADAPTER = "default"
 _DEVIATION = 0.02
 
 
+class _InPlace(TrainingArguments):
+    """The model stays on the devices that it is on."""
+
+    place_model_on_device = False
+
+
 class _Distiller(Trainer):
     """Each example is the index of one of the teacher's batches."""
 
@@ -32,7 +40,8 @@ class _Distiller(Trainer):
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         # Dropout and batch statistics would be noise that the teacher does not have.
         divergences = self.teacher.divergences(self.student.eval(), self.teacher.training[inputs["index"]])
-        return divergences.mean().to(self.args.device)
+        # In fp16 the gradients of a mean would vanish. Each step is normalised anyway.
+        return (divergences.sum() if self.student.dtype == torch.float16 else divergences.mean()).to(self.args.device)
 
     def log(self, *_: Any, **__: Any) -> None:
         """Nothing is printed but the progress bar."""
@@ -42,36 +51,39 @@ def distil(model: Any, names: list[str], teacher: Teacher, config: HealConfig) -
     """Return, for each named layer, a function that gives its learned update. The model stays as it was."""
     with keeping_random_state(), tempfile.TemporaryDirectory() as folder, torch.inference_mode(False):
         torch.manual_seed(config.seed)
-        settings = dict(vars(model.config))  # the Trainer writes into it
-        adapted = _with_adapters(model, names, config.rank)
-        try:
+        with _with_adapters(model, names, config.rank) as adapted, torch.enable_grad():
             layers = [model.get_submodule(name) for name in names]
             for layer in layers:
-                weight = layer.get_base_layer().weight
-                deviation = torch.linalg.vector_norm(weight, dtype=torch.float32) / weight.numel() ** 0.5
+                deviation = layer.get_base_layer().weight.float().square().mean().sqrt()
                 layer.set_scale(_ADAPTER, float(deviation) / _DEVIATION)
             indices = [{"index": index} for index in range(len(teacher.training))]
             trainer = _Distiller(adapted, _arguments(model, config, folder), train_dataset=indices)
-            trainer.student, trainer.teacher = model, teacher
-            with torch.enable_grad():
-                trainer.train()
-        finally:
-            adapted.unload()
-            model.config.__dict__ = settings
+            trainer.student, trainer.teacher, trainer.accelerator.device_placement = model, teacher, False
+            trainer.train()
     return {layer.get_base_layer(): lambda layer=layer: layer.get_delta_weight(_ADAPTER) for layer in layers}
 
 
-def _with_adapters(model: Any, names: list[str], rank: int) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
-        try:
-            return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=names))
-        except ValueError as error:
-            raise PruningError(f"peft cannot adapt this {type(model).__name__}: {error}") from error
+@contextlib.contextmanager
+def _with_adapters(model: Any, names: list[str], rank: int) -> Iterator[Any]:
+    """Afterwards the model has its own layers and config again, even if peft stopped half way."""
+    own, settings = {name: model.get_submodule(name) for name in names}, dict(vars(model.config))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
+            try:
+                adapted = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=names))
+            except ValueError as error:
+                raise PruningError(f"peft cannot adapt this {type(model).__name__}: {error}") from error
+        yield adapted
+    finally:
+        for name, layer in own.items():
+            model.set_submodule(name, layer)
+        vars(model).pop("peft_config", None)
+        model.config.__dict__ = settings
 
 
 def _arguments(model: Any, config: HealConfig, folder: str) -> TrainingArguments:
-    return TrainingArguments(
+    return _InPlace(
         folder,
         num_train_epochs=config.epochs,
         learning_rate=config.learning_rate,

@@ -19,7 +19,7 @@ from ..checkpoint.record import new_record, own_config, read_record, write_recor
 from ..errors import PruningError
 from ..interrupts import uninterrupted
 from ..pending import warn_and_note
-from ..runtime.offload import is_offloaded
+from ..runtime.offload import was_offloaded
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
 from ..structures import layers
@@ -67,13 +67,17 @@ def heal(
     return model
 
 
+def check_in_memory(model: nn.Module) -> None:
+    if any(map(was_offloaded, model.modules())):
+        raise PruningError("An offloaded model cannot be trained. Prune and save it, then load it whole to heal it.")
+
+
 def _adaptable_layers(model: Any) -> list[str]:
     if not isinstance(model, PreTrainedModel) or has_adapters(model):
         raise PruningError(f"Healing needs a transformers model without adapters, not this {type(model).__name__}.")
     if (record := read_record(model)) is None or record.get("pending"):
         raise PruningError("Healing needs a model whose pruning is finished. Pass that first, and the teacher second.")
-    if any(map(is_offloaded, model.modules())):
-        raise PruningError("An offloaded model cannot be trained. Save it, and load it into memory to heal it.")
+    check_in_memory(model)
     names = [
         name
         for name, layer in inner_layers(model)

@@ -45,7 +45,7 @@ class HealConfig:
         seed: Same seed, same result.
     """
 
-    samples: int = 384
+    samples: int = 256
     length: int = 256
     batch_size: int | None = None
     epochs: int = 1
@@ -126,7 +126,8 @@ class Teacher:
         logits, log_p = logits.float(), taught["log_p"].to(logits.device)
         log_q = logits.gather(-1, taught["classes"].to(logits.device, torch.int64)) - logits.logsumexp(-1, keepdim=True)
         rest_p, rest_q = ((1 - part.exp().sum(-1)).clamp(min=0) + _EPSILON for part in (log_p, log_q))
-        return (log_p.exp() * (log_p - log_q).nan_to_num(torch.nan, 0, 0)).sum(-1) + rest_p * (rest_p / rest_q).log()
+        log_ratio = torch.where(log_p.isneginf(), 0, log_p - log_q)
+        return (log_p.exp() * log_ratio).sum(-1) + rest_p * (rest_p / rest_q).log()
 
     @torch.no_grad()
     def divergence(self, model: Any, batches: Sequence[Batch]) -> float:

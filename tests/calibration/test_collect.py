@@ -12,6 +12,7 @@ from hf_prune import (
     WandaConfig,
     apply_pruning,
     calibrate,
+    oneshot,
     pruning_report,
 )
 from hf_prune.calibration import blockwise
@@ -55,6 +56,12 @@ def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_lef
     assert all(parameter.grad is None for parameter in model.parameters())
     assert not any("forward" in vars(module) for module in model.modules())
     assert apply_pruning(model, FISHER, tiny.token_ids()) and calls.count("backward") == 3
+
+
+def test_covariances_taken_by_block_as_on_an_accelerator_are_the_same(monkeypatch):
+    expected = calibrate(tiny.build("laguna"), FISHER, tiny.token_ids())
+    monkeypatch.setattr(oneshot, "_on_accelerator", lambda model: True)
+    assert_close(expected, calibrate(tiny.build("laguna"), FISHER, tiny.token_ids()))
 
 
 def test_the_refit_gives_the_same_with_its_hidden_states_on_disk(monkeypatch):

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     for family, config in CASES.items():
         model = tiny.build(family)
         if family == "granitemoe":
-            model.register_forward_pre_hook(lambda *_: calls.append(1))
+            model.lm_head.register_full_backward_hook(lambda *_: calls.append(1))
         apply_pruning(model, config, tiny.token_ids(10), distributed=True)
         save_file(tiny.snapshot(model), folder / f"{family}-{rank}.safetensors")
     try:

@@ -80,6 +80,11 @@ def test_the_statistics_are_their_sums_and_the_lowest_atoms_go(family):
     assert torch.equal(gone, scores <= scores.kthvalue(len(scores) // 8).values)
 
 
+def test_the_first_layers_experts_are_the_last_to_go():
+    model = apply_pruning(tiny.build("granitemoe"), FisherConfig(sparsity=0.25, group_size=4), tiny.token_ids())
+    assert [row.sparsity for row in pruning_report(model).layers] == [0, 0.5]
+
+
 def test_the_probe_estimates_the_kl_of_shrinking_a_unit_of_the_last_layer():
     model, ids, step = tiny.build("llama").double(), tiny.token_ids(1, 12), 0.01
     statistics = calibrate(model, FisherConfig(sparsity=0.5, refit=False), ids.expand(1000, -1))

@@ -70,6 +70,12 @@ def test_emulated_products_have_the_values_and_gradients_of_fp32(monkeypatch, ro
         assert (ours.float() - theirs).norm() < 0.005 * theirs.norm()
 
 
+def test_a_view_at_an_odd_offset_is_multiplied_too(monkeypatch):
+    monkeypatch.setattr(matmul, "_cpu_lacks", lambda dtype: dtype == torch.bfloat16)
+    x, matrix = torch.randn(1, 257).bfloat16()[:, 1:], torch.randn(256, 256).bfloat16().T
+    assert_as_good_as_rounding(matmul.product(x, matrix), x, matrix)
+
+
 @given(
     shape=st.lists(st.integers(1, 70), min_size=1, max_size=3),
     outputs=st.integers(1, 140),

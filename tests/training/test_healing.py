@@ -19,6 +19,7 @@ from hf_prune import (
     apply_pruning,
     calibrate,
     heal,
+    load_on_disk,
     pruning_report,
 )
 from hf_prune.evaluation import Reference
@@ -51,6 +52,8 @@ def describe(model):
         ("llama", MagnitudeConfig(sparsity=0.3, structure="unit", layout="masked"), torch.float32),
         ("llama", MagnitudeConfig(sparsity=0.5, layout="compact"), torch.bfloat16),
         ("gpt2", MagnitudeConfig(structure="2:4"), torch.float32),
+        ("llama", FisherConfig(sparsity=0.5), torch.float16),
+        ("llama", FisherConfig(sparsity=0.5), torch.float64),
     ],
 )
 def test_it_lowers_kl_and_keeps_shapes_zeros_and_all_else(family, config, dtype, tmp_path):
@@ -153,6 +156,21 @@ def test_ctrl_c_leaves_the_model_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         heal(model, tiny.build("laguna"), few_tokens(60), QUICK)
     assert describe(model) == before and tiny.same_state(model, state)
+
+
+def test_a_failure_inside_peft_leaves_the_model_as_it_was(monkeypatch):
+    model, inject = apply_pruning(tiny.build("laguna"), ATOMS), distilling.get_peft_model
+    before = describe(model)
+    monkeypatch.setattr(distilling, "get_peft_model", lambda *args: inject(*args) and int("half way"))
+    with pytest.raises(PruningError, match="peft cannot adapt"):
+        heal(model, tiny.build("laguna"), few_tokens(8), QUICK)
+    assert describe(model) == before
+
+
+def test_a_model_on_disk_is_refused(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path)
+    with pytest.raises(PruningError, match="offloaded"):
+        heal(apply_pruning(load_on_disk(tmp_path), ATOMS), tmp_path, few_tokens(8))
 
 
 def test_refusals_name_the_cause():
