@@ -3,6 +3,7 @@
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machine, parser
@@ -14,7 +15,7 @@ from hf_prune.calibration.sources import located
 from hf_prune.evaluation import Reference, text_chunks
 from hf_prune.tables import format_bytes, format_table
 
-METHODS = {
+METHODS: dict[str, dict[str, Any]] = {
     "fisher": {"method": "fisher"},
     "fisher-no-refit": {"method": "fisher", "refit": False},
     "fisher-portable": {"method": "fisher", "layout": "portable"},

@@ -60,6 +60,7 @@ def main() -> None:
         size = write_random_model(Path(work), args.layers)
         for samples in args.samples:
             command = ["prune", work, "--sparsity", "0.25", "--calibration", "python", "--device", "cpu"]
+            command += ["--set", "refit=false"]
             files = ["--low-memory", f"{work}/copy", "--output", f"{work}/out", "--overwrite"]
             entry = "import sys; from hf_prune.cli.main import main; sys.exit(main())"
             start = time.perf_counter()

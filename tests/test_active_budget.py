@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning, calibrate, pruning_report
+from hf_prune.methods import fisher
+from hf_prune.structures.find import routed_layers
 from tests import tiny
 
 
@@ -16,13 +18,14 @@ def skewed():
 
 
 STATISTICS = calibrate(skewed(), FisherConfig(sparsity=0, group_size=1), tiny.token_ids(32))
+SCORES = {layer.name: fisher.score(layer, STATISTICS[layer.name], None) for layer in routed_layers(skewed())}
 
 
 def work_and_harm(model):
     """The share of the experts' work per token that is gone, and the sum of the scores of the atoms that are."""
     work = total = harm = 0
     for row in pruning_report(model).layers:
-        tokens, scores = (STATISTICS[row.name][name].view(4, 24) for name in ("tokens", "fisher"))
+        tokens, scores = STATISTICS[row.name]["tokens"].view(4, 24), SCORES[row.name].view(4, 24)
         work, total = work + (tokens[:, 0] * torch.tensor(row.widths)).sum(), total + tokens.sum()
         harm += sum(expert.sort().values[: 24 - width].sum() for expert, width in zip(scores, row.widths, strict=True))
     return float(1 - work / total), float(harm)

@@ -49,11 +49,12 @@ def test_two_processes_share_the_batches_and_make_the_plan_of_one(tmp_path, run_
         first, second = (load_file(tmp_path / f"{family}-{rank}.safetensors") for rank in (0, 1))
         torch.testing.assert_close(first, second, rtol=0, atol=0)
         alone = apply_pruning(tiny.build(family), config, tiny.token_ids(10))
-        torch.testing.assert_close(first, dict(alone.state_dict()), rtol=0, atol=1e-4 * (family != "granitemoe"))
+        torch.testing.assert_close(
+            first, dict(alone.state_dict()), rtol=0, atol=1e-6 if family == "granitemoe" else 1e-4
+        )
     assert main(command(tmp_path, "one")) == 0
-    assert tiny.same_state(
-        tiny.load("qwen3_moe", tmp_path / "two"), tiny.load("qwen3_moe", tmp_path / "one").state_dict()
-    )
+    two, one = (tiny.snapshot(tiny.load("qwen3_moe", tmp_path / name)) for name in ("two", "one"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-6)  # the refit's sums are in fp32
 
 
 @pytest.mark.parametrize("route", ["device_map", "load_on_disk"])

@@ -43,7 +43,7 @@ def test_reap_and_fisher_equal_their_formulas(family):
     calls = {}
     for layer in routed_layers(model):
         layer.module.register_forward_pre_hook(calls.__setitem__)
-    for (name, expert), module, x, gradient in routed(model, ids, backward=True):
+    for (name, expert), module, x, gradient, _ in routed(model, ids, backward=True):
         _, index, weights = calls[module]
         outputs = atoms(module, expert, x) @ module.down_proj[expert].T
         score = reap.score(None, reap_statistics[f"{name}.*"], None)[expert]
