@@ -101,17 +101,17 @@ class _Accumulator:
         if "routed_norm" in self.sums:
             self.sums["routed_norm"][where] += (torch.linalg.vector_norm(x, dim=2) * weights).sum(0)
         if "covariance" in self.sums and self.units:
-            weighted = x[..., 0] * weights
-            self.sums["covariance"][where, : x.shape[1]].addmm_(weighted.T.float(), weighted.float())
+            weighted = (x[..., 0] * weights).float()
+            self.sums["covariance"][where, : x.shape[1]].addmm_(weighted.T, weighted)
         elif "covariance" in self.sums:
             _add_gram(self.sums["covariance"][where], x)
 
     def _add_gradient(
         self, where: slice, read_inputs: Callable[[], Tensor], arrange: Callable[[Tensor], Tensor], gradient: Tensor
     ) -> None:
+        g = arrange(gradient).float()
         for prefix in self.passing:
             squares, fisher = self.sums.get(f"{prefix}gradient"), self.sums.get(f"{prefix}fisher")
-            g = arrange(gradient).float()
             if squares is not None:
                 squares[where] += g.square().sum((0, 2) if self.units else 1)
             if fisher is not None and self.units:

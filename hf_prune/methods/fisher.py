@@ -1,6 +1,6 @@
 """Fisher: how far removing a unit or a weight moves the model's predictions, from one forward and backward pass.
 
-`docs/quality.md` gives the reason for each term of a unit's score, and what it gains.
+`docs/quality.md` gives the reason for each term of a unit's score.
 """
 
 import re

@@ -12,9 +12,8 @@ from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated, is_plain
 
 #: `kernel(experts, hidden, top_k_index, top_k_weights)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
-#: Up to this many tokens per expert, on average, streaming the weights beats a matrix product,
+#: Up to this many tokens per expert, on average, streaming the weights beats a matrix product that converts nothing.
 _DECODE_TOKENS = 8
-#: and up to `STREAMED_ROWS` where the product would have to convert the weights first.
 #: The GPU kernels run only if this environment variable is 1: see `docs/gpu.md`.
 GPU_SWITCH = "HF_PRUNE_GPU_KERNELS"
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -37,11 +36,10 @@ def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
     limit = STREAMED_ROWS if is_emulated(hidden) else _DECODE_TOKENS
     return (
         hidden.is_cpu
-        and not torch.compiler.is_compiling()
         and 0 < top_k_index.numel() <= limit * experts.num_experts
         and hidden.dtype in (torch.bfloat16, torch.float32)
         and hidden.shape[-1] % 2 == 0
-        and hidden.storage_offset() % 2 == 0
+        and is_plain(hidden)
         and _has_rows_like(experts.gate_up_proj, hidden)
         and _has_rows_like(experts.down_proj, hidden)
         and not torch.is_grad_enabled()

@@ -96,8 +96,8 @@ def run_experts(
         atoms = gate(projected if gate_up_bias is None else projected + gate_up_bias[expert])
         if most_atoms:
             atoms = atoms * (torch.arange(atoms.shape[1], device=atoms.device) < most_atoms[expert])
-        atoms = observe(expert, "atoms", weights[expert], atoms)
         weight = weights[expert]
+        atoms = observe(expert, "atoms", weight, atoms)
         if weight.requires_grad and down_bias is None and post_norm is None and atoms.dtype != torch.float16:
             atoms, weight = _WeightsGradient.apply(atoms, weight), weight.detach()
         output = observe(expert, "down_proj", atoms, product(atoms, down[expert]))

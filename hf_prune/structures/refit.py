@@ -54,9 +54,10 @@ def refitted_weights(target: Any, statistics: Mapping[str, Tensor], keep: Tensor
 
 def _fit(rows: Tensor, covariance: Tensor, kept: Tensor, tokens: Tensor, target: UnitTarget) -> None:
     """Add to the kept inputs' rows of weights, in place, what stands in for the others. Zeros stay."""
-    among_kept, old, energies = covariance[kept], rows[kept].float(), covariance.diagonal()[kept]
+    energies = covariance.diagonal()[kept]
     if kept.all() or not energies.any():
         return
+    among_kept, old = covariance[kept], rows[kept].float()
     shortage = len(rows) / int(tokens[0])  # with few tokens for each input, the fit is mostly noise
     if target.in_transformer:  # a few units have huge activations, so the median sets the scale
         damping = max(_PRIOR_TOKENS * shortage, _DAMPING) * float(energies[energies > 0].median() / energies.mean())
