@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import transformers
 import triton
 from torch import Tensor, nn
 
-from hf_prune import MagnitudeConfig, apply_pruning
+from hf_prune import FisherConfig, MagnitudeConfig, Teacher, apply_pruning, heal
 from hf_prune.evaluation.speed import median_seconds
 from hf_prune.runtime.dispatch import GPU_SWITCH
 from hf_prune.runtime.experts import is_experts
@@ -133,6 +134,24 @@ def static_cache(family: str, dtype: torch.dtype, rounds: int) -> None:
     show(title, {f"{NEW_TOKENS} new tokens, batch 1": row})
 
 
+def pruning(family: str, dtype: torch.dtype, rounds: int) -> None:
+    """The defaults, once each, on random tokens."""
+    model, rows = build(family, dtype), {}
+
+    def timed(name: str, run: Callable[[], Any]) -> Any:
+        torch.cuda.reset_peak_memory_stats()
+        start, result = time.perf_counter(), run()
+        peak = torch.cuda.max_memory_allocated() / 1e9
+        rows[name] = {"seconds": f"{time.perf_counter() - start:.0f}", "peak GB": f"{peak:.1f}"}
+        return result
+
+    teacher = timed("the teacher, 64k tokens", lambda: Teacher(model, torch.randint(40000, (256, 256))))
+    ids = torch.randint(40000, (64, 512))
+    timed("Fisher, 32k tokens", lambda: apply_pruning(model, FisherConfig(sparsity=0.25), ids))
+    timed("healing, 64k tokens", lambda: heal(model, teacher))
+    show(f"{family}, {model.config.num_hidden_layers} layers", rows)
+
+
 def semi_structured(dtype: torch.dtype, rounds: int) -> None:
     rows = {}
     for inputs, outputs in ((1024, 1024), (4096, 14336), (8192, 28672)):
@@ -150,7 +169,7 @@ def semi_structured(dtype: torch.dtype, rounds: int) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    by_family = {"layers": expert_layers, "models": whole_models, "static": static_cache}
+    by_family = {"layers": expert_layers, "models": whole_models, "static": static_cache, "pruning": pruning}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=[*by_family, "2:4"], default=["layers", "models", "2:4"])
     arguments.add_argument("--families", nargs="+", choices=SHAPES, default=list(SHAPES))

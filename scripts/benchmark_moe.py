@@ -5,11 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machine, parser
+from reference_setting import GRANITE, calibration_mix, evaluation_chunks, fisher_statistics, machine, parser
 from transformers import AutoModelForCausalLM
 
-from hf_prune import PruningConfig, Statistics, TextSource, apply_pruning, calibrate, pruning_report
+from hf_prune import HealConfig, PruningConfig, Teacher, TextSource, apply_pruning, heal, pruning_report
 from hf_prune.cache import Cache
 from hf_prune.calibration.sources import located
 from hf_prune.evaluation import Reference, text_chunks
@@ -38,25 +37,21 @@ def main() -> None:
     arguments.add_argument("--seed", type=int, default=0, help="of the calibration")
     arguments.add_argument("--statistics", type=Path, help="a file to read them from if it exists, else to write")
     arguments.add_argument("--unseen", type=int, default=2, help="chunks of each unseen domain")
+    arguments.add_argument("--heal", type=int, metavar="SAMPLES", help="heal each model, on so many chunks")
     args = arguments.parse_args()
     print(machine())
     model = AutoModelForCausalLM.from_pretrained(args.model)
-    if args.statistics and args.statistics.exists():
-        measured = Statistics.from_pretrained(args.statistics)
-    else:
-        ids = torch.stack(text_chunks(model, calibration_mix(args.data), samples=args.samples, seed=args.seed))
-        measured = calibrate(
-            model, PruningConfig.from_dict({"method": "fisher", "sparsity": 0, "seed": args.seed}), ids
-        )
-        if args.statistics:
-            measured.save_pretrained(args.statistics)
+    measured = fisher_statistics(model, args.data, args.samples, args.seed, args.statistics)
     chunks = evaluation_chunks(model, args.data)
     chunks |= {name: text_chunks(model, located(text, args.data), samples=args.unseen) for name, text in UNSEEN.items()}
     references, rows = {name: Reference(model, ids, Cache()) for name, ids in chunks.items()}, []
+    teacher = args.heal and Teacher(model, calibration_mix(args.data), HealConfig(samples=args.heal), cache=True)
     for method, sparsities in (run.split("=") for run in args.runs):
         for sparsity in map(float, sparsities.split(",")):
             model, start = AutoModelForCausalLM.from_pretrained(args.model), time.perf_counter()
             apply_pruning(model, PruningConfig.from_dict({**METHODS[method], "sparsity": sparsity}), measured)
+            if teacher:
+                heal(model, teacher)
             seconds, report = time.perf_counter() - start, pruning_report(model)
             kl = [reference.compare(model).kl for reference in references.values()]
             harms = [f"{value:.3f}" for value in (*kl[:3], statistics.mean(kl[:3]), *kl[3:])]

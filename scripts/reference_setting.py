@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from hf_prune import TextSource
+from hf_prune import FisherConfig, Statistics, TextSource, calibrate
 from hf_prune.calibration.sources import DEFAULT_MIX, located
 from hf_prune.evaluation import text_chunks
 
@@ -30,6 +30,21 @@ def parser(description: str | None, model: str | None = None) -> argparse.Argume
 
 def calibration_mix(data: Path | None) -> list[TextSource]:
     return [located(source, data) for source in DEFAULT_MIX]
+
+
+def calibration_chunks(model: Any, data: Path | None, samples: int = 64, seed: int = 0) -> torch.Tensor:
+    return torch.stack(text_chunks(model, calibration_mix(data), samples=samples, seed=seed))
+
+
+def fisher_statistics(model: Any, data: Path | None, samples: int, seed: int, file: Path | None) -> Statistics:
+    """They serve HEAPr and REAP too. The file is read if it exists, and else written."""
+    if file and file.exists():
+        return Statistics.from_pretrained(file)
+    config = FisherConfig(sparsity=0, calibration_samples=samples, seed=seed)
+    statistics = calibrate(model, config, calibration_mix(data))
+    if file:
+        statistics.save_pretrained(file)
+    return statistics
 
 
 def evaluation_chunks(model: Any, data: Path | None) -> dict[str, list[torch.Tensor]]:

@@ -70,11 +70,13 @@ class TokenTree:
         wanted = np.concatenate([nodes[-count:] for nodes, count in zip(paths, counts, strict=True)]) - first_new
         distinct, where = np.unique(wanted, return_inverse=True)
         device, dtype = input_device(self.model), self.model.dtype
-        mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+        mask = torch.from_numpy(visible).to(device)
+        if internals.attention_implementation(self.model) == "eager":  # it adds its mask to the scores
+            mask = torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)
         logits = self.model(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
-            attention_mask=mask.masked_fill_(torch.from_numpy(visible).to(device), 0)[None, None],
+            attention_mask=mask[None, None],
             use_cache=True,
             logits_to_keep=torch.from_numpy(distinct).to(device),
             **{self.cache_argument: self.cache},

@@ -19,6 +19,8 @@ _WIDENED_WHOLE = (functional.scaled_dot_product_attention, torch.matmul, torch.a
 STREAMED_ROWS = 18
 #: Smaller matrices, routers among them, are not worth a kernel.
 _KERNEL_SIZE = 1 << 16
+#: Up to this share of visible keys, passing over the hidden ones beats converting them all.
+_VISIBLE_SHARE = 0.4
 
 
 @functools.cache
@@ -96,6 +98,24 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return output if bias is None else output + bias
 
 
+def _sparse_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor | None:
+    """Attention by the kernel, or None where it does not suit. A boolean mask must hide most keys."""
+    mask = options.get("attn_mask")
+    if (
+        torch.is_grad_enabled()
+        or options.get("dropout_p")
+        or mask is None
+        or (query.dtype, mask.dtype, query.ndim) != (torch.bfloat16, torch.bool, 4)
+        or mask.shape != (1, 1, query.shape[2], key.shape[2])
+        or len(query) > 1
+        or key.numel() < _KERNEL_SIZE
+        or mask.count_nonzero() > _VISIBLE_SHARE * mask.numel()
+        or not (mask.any(-1).all() and cpu_kernels("cpu_threads"))
+    ):
+        return None
+    return cpu_kernels("cpu_attention").attend(query[0], key[0], value[0], mask[0, 0], options.get("scale"))[None]
+
+
 class WideProducts(TorchFunctionMode):
     """Within this context, and in this thread alone, a model's emulated products are converted."""
 
@@ -106,6 +126,9 @@ class WideProducts(TorchFunctionMode):
         if func is functional.linear and len(args) > 1 and is_emulated(args[1]):
             return _linear(*args, **kwargs)
         if func in _WIDENED_WHOLE and args and is_emulated(args[0]):
+            is_attention = func is functional.scaled_dot_product_attention and len(args) == 3
+            if is_attention and (output := _sparse_attention(*args, **kwargs)) is not None:
+                return output
             dtype = args[0].dtype
 
             def widen(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Pruning, saving, loading, generating and training with the model on a GPU."""
 
+import copy
+
 import pytest
 import torch
 from transformers import CompileConfig
@@ -8,16 +10,21 @@ from hf_prune import (
     FisherConfig,
     GateConfig,
     GradualConfig,
+    HealConfig,
     HeaprConfig,
     IMPConfig,
     MagnitudeConfig,
     RandomConfig,
+    ReapConfig,
     SparseGPTConfig,
     WandaConfig,
     apply_pruning,
+    calibrate,
+    heal,
     load_on_disk,
     pruning_report,
 )
+from hf_prune.evaluation import Baseline, Evaluation, Reference
 from hf_prune.runtime.semi_structured import SemiStructuredLinear, to_semi_structured
 from tests import tiny
 from tests.gpu.layers import needs_cuda
@@ -60,6 +67,43 @@ def test_pruning_gives_what_it_gives_on_a_cpu_and_reloads(family, name, tmp_path
     loaded = tiny.load(family, tmp_path, device_map="cuda")
     assert tiny.same_state(loaded, model.state_dict())
     assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        ReapConfig(sparsity=0.25),
+        FisherConfig(sparsity=0.25, structure="expert", scope="global"),
+        FisherConfig(sparsity=0.5, group_size=8, layout="portable"),
+        FisherConfig(**UNITS, routing="child"),
+        FisherConfig(**UNITS, budget="active"),
+    ],
+)
+def test_statistics_from_a_gpu_serve_every_layout_of_experts_on_either_device(config):
+    statistics = calibrate(tiny.build("qwen3_moe").cuda(), FisherConfig(**UNITS), tiny.token_ids())
+    on_cpu, model = (apply_pruning(tiny.build("qwen3_moe").to(d), config, statistics) for d in ("cpu", "cuda"))
+    assert pruning_report(model) == pruning_report(on_cpu)
+    torch.testing.assert_close(logits(model), logits(on_cpu), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fisher", torch.bfloat16), ("wanda", torch.float16)])
+def test_healing_lowers_kl_and_leaves_the_model_on_the_card(name, dtype):
+    teacher, ids = tiny.build("qwen3_moe", dtype=dtype).cuda(), tiny.token_ids(108) % 6 + 4
+    model, reference = apply_pruning(copy.deepcopy(teacher), ONE_SHOT[name], ids), Reference(teacher, ids[100:])
+    kl = reference.compare(model).kl
+    heal(model, teacher, ids[:100], HealConfig(batch_size=8, rank=4, learning_rate=2e-3))
+    assert reference.compare(model).kl < kl
+    assert all(parameter.is_cuda for parameter in model.parameters())
+
+
+def test_evaluation_gives_what_it_gives_on_a_cpu():
+    results = []
+    for device in ("cpu", "cuda"):
+        model = tiny.build("qwen3_moe").to(device)
+        baseline = Baseline(model, Evaluation(texts={"ids": tiny.token_ids(seed=3)}, timed_tokens=8, cache=False))
+        results.append(baseline.compare(apply_pruning(model, ONE_SHOT["fisher"], tiny.token_ids())))
+    assert results[1]["ids", "kl"].after == pytest.approx(results[0]["ids", "kl"].after, rel=0.01)
+    assert torch.cuda.get_device_name() in results[1].timing
 
 
 @pytest.mark.parametrize("name", ["fisher", "magnitude bitmask"])
