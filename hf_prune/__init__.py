@@ -28,6 +28,7 @@ from .runtime.semi_structured import to_semi_structured
 if TYPE_CHECKING:
     from .training import HealConfig, PruningCallback, Teacher, control_ticket, gate_penalty, heal
 
+__version__ = "0.1.0"
 __all__ = [
     "CoverageWarning",
     "FisherConfig",

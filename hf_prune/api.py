@@ -1,20 +1,21 @@
 """The entry points."""
 
 import dataclasses
+import json
 from typing import Any, TypeVar
 
 from torch import nn
 
-from . import pending, restoring
 from .calibration.statistics import Statistics
 from .calibration.team import team_for
 from .checkpoint.record import read_record
 from .config import PruningConfig, method_of
+from .engine import pending, restoring
+from .engine.oneshot import OneShot
+from .engine.upkeep import restore_masks
 from .errors import PruningError
 from .methods.during_training import TrainingConfig
-from .oneshot import OneShot
 from .structures.lora import has_adapters, without_adapters
-from .upkeep import restore_masks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -92,4 +93,10 @@ def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
     if (read_record(model) or {}).get("pending"):
         raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
     method_of(config)
+    try:
+        json.dumps(config.to_dict())
+    except TypeError as error:
+        raise PruningError(
+            f"A checkpoint records its {type(config).__name__}, so each field must be JSON: {error}."
+        ) from error
     return dataclasses.replace(config)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .checkpoint.record import KEY
+from .errors import PruningError
 from .files import default_folder, save_tensors
 from .runtime.running import input_device
 
@@ -35,10 +36,14 @@ class Cache:
     def path(self, key: Any, suffix: str = "") -> Path:
         return self.folder / (digest(_VERSION, key) + suffix)
 
-    def tensors(self, key: Any, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """The entry, computed first if it is not there."""
+    def tensors(self, key: Any, compute: Callable[[], dict[str, Tensor]] | None = None) -> dict[str, Tensor]:
+        """The entry, computed first if it is not there. Without `compute` it must be."""
         file = self.path(key, ".safetensors")
         if not file.exists():
+            if compute is None:
+                raise PruningError(
+                    f"The unpruned model's predictions have been deleted from {self.folder}. Start again."
+                )
             save_tensors(compute(), file)
         return load_file(file)
 

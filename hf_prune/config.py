@@ -1,24 +1,19 @@
 """The base of every method's config, and the registry of methods."""
 
 import dataclasses
-import json
-import math
-import numbers
+import inspect
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from .errors import PruningError, suggest
+from .checks import Settings, check_choice, check_fraction, check_integer, check_type
+from .errors import PruningError
+from .formats import read_versioned, write_versioned
 
-#: What is written wherever it is enough, so that older releases go on reading it.
-FORMAT_VERSION = 1
-#: Adds experts in other layouts than the default one, whole experts, and child routing.
-NEWEST_FORMAT = 2
 CONFIG_NAME = "pruning_config.json"
 #: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
 KL = "kl_"
@@ -26,48 +21,8 @@ GRADIENT_STATISTICS = frozenset(prefix + name for prefix in ("", KL) for name in
 STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_activation", "routed_norm", "routed_tokens"}
 
 
-def check_format_version(saved: Mapping[str, Any], what: str) -> None:
-    """Refuse a file that this release cannot read whole."""
-    version = saved.get("format_version")
-    if str(version) not in map(str, range(FORMAT_VERSION, NEWEST_FORMAT + 1)):
-        raise PruningError(
-            f"{what} has format version {version!r}, and this hf_prune reads up to version {NEWEST_FORMAT}. "
-            "If a newer release wrote it, upgrade hf_prune."
-        )
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise PruningError(f"{name} must be one of {sorted(choices)}, not {value!r}.{suggest(value, choices)}")
-
-
-def check_integer(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise PruningError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)
-
-
-def check_fraction(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
-        raise PruningError(f"{name} must be a fraction in [0, 1), such as 0.25 for 25%, not {value!r}.")
-    return float(value)
-
-
-def check_number(name: str, value: Any, minimum: float = -math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < math.inf:
-        bound = f" of at least {minimum:g}" if minimum > -math.inf else ""
-        raise PruningError(f"{name} must be a number{bound}, not {value!r}.")
-    return float(value)
-
-
-def check_keys(what: str, given: Collection[str], known: Collection[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise PruningError(f"{what} has no setting {key!r}.{suggest(key, known)}")
-
-
 @dataclass(kw_only=True)
-class PruningConfig:
+class PruningConfig(Settings):
     """What to remove, and how to store the rest. Each method subclasses this.
 
     Args:
@@ -132,8 +87,8 @@ class PruningConfig:
         if self.structure != "unit" and ((self.group_size or 1) > 1 or self.min_units):
             raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
         for field in dataclasses.fields(self):
-            if field.type is bool and not isinstance(getattr(self, field.name), bool):
-                raise PruningError(f"{field.name} must be True or False, not {getattr(self, field.name)!r}.")
+            if field.type is bool:
+                check_type(field.name, getattr(self, field.name), bool)
         self.target_modules = _check_patterns("target_modules", self.target_modules)
         self.exclude_modules = _check_patterns("exclude_modules", self.exclude_modules)
 
@@ -215,27 +170,17 @@ class PruningConfig:
         config_class = METHODS[name].config_class
         if not issubclass(config_class, cls):
             raise PruningError(f"This is a {config_class.__name__}, not a {cls.__name__}.")
-        check_keys(config_class.__name__, settings, [field.name for field in dataclasses.fields(config_class)])
-        return config_class(**settings)
+        return config_class(**{str(key): value for key, value in settings.items()})
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **self.to_dict()}, indent=2) + "\n"
-        Path(directory).mkdir(parents=True, exist_ok=True)
-        Path(directory, CONFIG_NAME).write_text(text, encoding="utf-8")
+        write_versioned(self.to_dict(), directory, CONFIG_NAME)
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str], **hub_options: Any) -> Self:
         """Read a saved config from a folder or a Hub repository."""
         from transformers.utils import cached_file
 
-        path = cached_file(name_or_path, CONFIG_NAME, **hub_options)
-        try:
-            values = dict(json.loads(Path(path).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise PruningError(f"{path} is not a JSON object: {error}") from error
-        check_format_version(values, str(path))
-        del values["format_version"]
-        return cls.from_dict(values)
+        return cls.from_dict(read_versioned(cached_file(name_or_path, CONFIG_NAME, **hub_options)))
 
 
 def _check_patterns(name: str, value: Any) -> str | list[str] | None:
@@ -275,12 +220,16 @@ def register_method(name: str, config_class: type[PruningConfig], *, solves: boo
     """
     if not (isinstance(config_class, type) and issubclass(config_class, PruningConfig)):
         raise PruningError(f"A method's config must be a subclass of PruningConfig, not {config_class!r}.")
+    if "__dataclass_fields__" not in vars(config_class) and inspect.get_annotations(config_class):
+        raise PruningError(f"{config_class.__name__} needs @dataclass(kw_only=True), or its fields would be ignored.")
     for statistic in config_class.statistics:
         check_choice(f"Each of {config_class.__name__}.statistics", statistic, STATISTICS)
 
     def register(score: Score) -> Score:
         for method in METHODS.values():
-            if method.name == name or method.config_class is config_class:
+            # A notebook's cell that runs again defines the same class anew.
+            is_again = method.name == name and repr(method.config_class) == repr(config_class)
+            if (method.name == name or method.config_class is config_class) and not is_again:
                 raise PruningError(f"{method.name!r} is already registered, with {method.config_class.__name__}.")
         METHODS[name] = Method(name, config_class, score, solves)
         return score

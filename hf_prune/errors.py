@@ -14,5 +14,6 @@ class CoverageWarning(UserWarning):
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the choice nearest to a misspelt word, or nothing."""
-    nearest = difflib.get_close_matches(str(word), list(choices), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

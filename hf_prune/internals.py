@@ -1,14 +1,16 @@
-"""Every use of a private attribute of transformers or accelerate. `tests/test_internals.py` pins each one."""
+"""Every use of a private attribute of transformers, accelerate or lm-eval. `tests/test_internals.py` pins each one."""
 
 import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.utils import cached_file
 
 
 def _shell(experts: nn.Module) -> Any:
@@ -135,3 +137,15 @@ def reinitialise(model: Any) -> None:
     for item in (*model.modules(), *model.parameters(), *model.buffers()):
         vars(item).pop("_is_hf_initialized", None)
     model.initialize_weights()
+
+
+def optional_file(model_name: str, file: str) -> str | None:
+    """The path of a file of a model in a folder or on the Hub, or None if it has no such file."""
+    return cached_file(model_name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def read_task_file(path: Path, functions: bool) -> dict[str, Any]:
+    """An lm-eval task file, with what it includes. With `functions`, the code that it names is imported."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    return load_yaml(path, resolve_func=functions)

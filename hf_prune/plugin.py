@@ -1,6 +1,7 @@
 """What `import hf_prune` registers, so that transformers and peft handle pruned models with no further call."""
 
 import functools
+import os
 from typing import Any
 
 from torch import nn
@@ -9,10 +10,11 @@ from transformers.quantizers import register_quantization_config, register_quant
 
 from .checkpoint.layout import NAME, CompactLayout
 from .checkpoint.loader import CompactLoader
-from .checkpoint.record import read_record
-from .pending import pending_of
+from .checkpoint.record import KEY, read_record
+from .checkpoint.saving import save_whole
+from .engine.pending import pending_of
+from .engine.upkeep import restore_masks
 from .structures.lora import has_adapters, mask_adapter
-from .upkeep import restore_masks
 
 register_quantization_config(NAME)(CompactLayout)
 
@@ -25,7 +27,15 @@ class Loader(CompactLoader):
         return model
 
 
-_stock_push = PreTrainedModel.push_to_hub
+_stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained
+
+
+@functools.wraps(_stock_save)
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
+    given = dict(zip(("is_main_process", "state_dict", "push_to_hub"), args, strict=False)) | options
+    if not hasattr(model.config, KEY) or given.get("push_to_hub") or given.get("distributed_checkpoint"):
+        return _stock_save(model, save_directory, *args, **options)  # these two need the folder's own name
+    return save_whole(lambda folder: _stock_save(model, os.fspath(folder), *args, **options), save_directory)
 
 
 @functools.wraps(_stock_push)
@@ -38,7 +48,7 @@ def _push_to_hub(model: Any, repo_id: str, **options: Any) -> Any:
     return push(model, repo_id, tokenizer=False, **options)
 
 
-PreTrainedModel.push_to_hub = _push_to_hub
+PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained = _push_to_hub, _save_pretrained
 
 
 def _notice_peft(parent: nn.Module, name: str, module: Any) -> None:

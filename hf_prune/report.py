@@ -12,7 +12,7 @@ from .checkpoint.record import new_record, original_experts, recorded_targets, s
 from .errors import PruningError
 from .runtime.stock import GATE_SUFFIX
 from .structures.base import Target, UnitTarget
-from .structures.find import routed_layers
+from .structures.candidates import routed_layers
 from .structures.layers import LAYERS, walk
 from .structures.lora import without_adapters
 from .structures.routers import Routing

@@ -46,7 +46,9 @@ def main() -> None:
     references, rows = {}, []
     for name, source in zip(("C4", "WikiText", "GSM8K"), calibration_mix(args.data), strict=False):
         drawn = text_chunks(model, source, samples=50 * args.chunks, length=256, seed=100)
-        references[name] = Reference(model, [chunk for chunk in drawn if not runs(chunk) & seen][: args.chunks], Cache())
+        references[name] = Reference(
+            model, [chunk for chunk in drawn if not runs(chunk) & seen][: args.chunks], Cache()
+        )
 
     def measure(tokens: int, calibration: Any) -> None:
         pruned = apply_pruning(load(), FisherConfig(sparsity=0.25), calibration)

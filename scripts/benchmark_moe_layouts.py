@@ -7,7 +7,8 @@ import torch
 from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machine, parser
 from transformers import AutoModelForCausalLM
 
-from hf_prune import FisherConfig, apply_pruning, calibrate, mixing, pruning_report
+from hf_prune import FisherConfig, apply_pruning, calibrate, pruning_report
+from hf_prune.engine import mixing
 from hf_prune.evaluation import Reference, text_chunks
 from hf_prune.tables import format_table
 

@@ -17,8 +17,8 @@ from hf_prune import FisherConfig, ReapConfig, Statistics, apply_pruning, calibr
 from hf_prune.evaluation import text_chunks
 from hf_prune.evaluation.speed import decode, median_seconds
 from hf_prune.runtime.experts import CompactExperts
+from hf_prune.structures.candidates import candidates
 from hf_prune.structures.experts import ExpertAtoms
-from hf_prune.structures.find import candidates
 from hf_prune.tables import format_table
 
 #: Stock transformers' implementation of experts (None: its default), and whether torch may use oneDNN.

@@ -12,7 +12,7 @@ import transformers
 
 from hf_prune import FisherConfig, PruningError, ReapConfig, apply_pruning, calibrate, pruning_report, restore_shapes
 from hf_prune.runtime import stock
-from hf_prune.structures.find import routed_layers
+from hf_prune.structures.candidates import routed_layers
 from tests import families, tiny
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 
 from hf_prune import RandomConfig, apply_pruning, internals
-from hf_prune.structures.find import routed_layers
+from hf_prune.structures.candidates import routed_layers
 from tests import families, tiny
 
 

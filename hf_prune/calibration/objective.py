@@ -52,6 +52,8 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
     del outputs
     if not output.requires_grad:
         raise PruningError("The model's output does not depend on any target for this calibration data.")
+    if output.detach().amax().isnan():
+        raise PruningError("The model's output holds NaN on the calibration data. If it is in float16, try bfloat16.")
     generators = [torch.Generator().manual_seed(seed + 1_000_003 * index) for index in batch.indices]
     if not (is_causal_lm(model) and "input_ids" in batch.inputs):
         passing[:] = prefixes

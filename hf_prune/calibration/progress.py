@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..cache import digest, model_key
@@ -52,7 +52,7 @@ class Progress:
         file, start = self.file, time.monotonic()
         try:
             save_tensors(self._flat(), file, {"batches": str(batches)})
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             warnings.warn(f"This calibration goes on, but could not resume after a kill: {error}", stacklevel=2)
         self.due = time.monotonic() + max(_SECONDS, (time.monotonic() - start) / _SHARE)
 

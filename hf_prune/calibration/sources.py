@@ -1,34 +1,23 @@
 """Where text comes from: lists, files, folders, data sets, the Hub, and weighted mixes of them."""
 
 import dataclasses
-import glob
 import math
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checks import Settings
 from ..errors import PruningError
 from .python_corpus import python_corpus
+from .readers import is_data_file, local_copy, read_path, split_files
 
-_TABLE = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
-#: For each file ending, the method of `datasets.Dataset` that reads it, and its options.
-_READERS: dict[str, tuple[str, dict[str, Any]]] = {
-    **dict.fromkeys((".txt", ".md", ".rst", ".py"), ("from_text", {"encoding": "utf-8-sig", "keep_linebreaks": True})),
-    **dict.fromkeys((".json", ".jsonl"), ("from_json", {})),
-    ".csv": ("from_csv", _TABLE),
-    ".tsv": ("from_csv", {**_TABLE, "sep": "\t"}),
-    ".parquet": ("from_parquet", {}),
-}
 BUILT_IN = ("python", "python:held-out")
-#: The folders of the local copies that are not named as their Hub data set is.
-_FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
 
 
 @dataclass
-class TextSource:
+class TextSource(Settings):
     """One source of text, and how to read it.
 
     Args:
@@ -89,7 +78,7 @@ def unexpanded_mix(data: Any) -> list[TextSource]:
 
 def _is_source(item: Any) -> bool:
     is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | float)
-    is_file = isinstance(item, str) and _ending(Path(item)) in _READERS and os.path.isfile(item)
+    is_file = isinstance(item, str) and is_data_file(Path(item)) and os.path.isfile(item)
     return is_file or is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
 
 
@@ -109,7 +98,7 @@ def open_tables(source: TextSource) -> list[Iterable[Any]]:
     data = source.data
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
-        data = _read_path(path) if os.fspath(data) and os.path.exists(path) else [_stream_hub(source)]
+        data = read_path(path) if os.fspath(data) and os.path.exists(path) else [_stream_hub(source)]
     else:
         data = [data]
     return [_pick_split(table, source) if isinstance(table, Mapping) else table for table in data]
@@ -123,67 +112,14 @@ def _pick_split(splits: Mapping[str, Any], source: TextSource) -> Iterable[Any]:
     return splits[source.split if source.split in splits else next(iter(splits))]
 
 
-def _ending(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
-
-
-def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
-    """The folder in `root` that stands in for a Hub data set."""
-    name = hub_id.rpartition("/")[2]
-    folder = Path(root, _FOLDERS.get(name, name)).expanduser()
-    if not folder.is_dir():
-        raise PruningError(f"There is no folder {str(folder)!r}, for the local copy of {hub_id}.")
-    return folder
-
-
 def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSource:
     """With a `root` of local copies, the copy of a source that is on the Hub."""
     if root is None or not isinstance(source.data, str) or source.data in BUILT_IN or not is_hub_id(source.data):
         return source
-    files = _split_files(local_copy(root, source.data))
+    files = split_files(local_copy(root, source.data))
     if source.split not in files:
         raise PruningError(f"The local copy of {source.data} has the splits {list(files)}, not {source.split!r}.")
     return dataclasses.replace(source, data=files[source.split], copy_of=source.data)
-
-
-def _split_files(folder: Path) -> dict[str, Path]:
-    files = (file for file in sorted(folder.iterdir()) if _ending(file) in _READERS and _ending(file) != ".md")
-    return {file.name.partition(".")[0]: file for file in files}
-
-
-def read_splits(data: str | os.PathLike[str]) -> dict[str, Any]:
-    """The tables in a folder, each under its file's name, or one file as the split "test"."""
-    path = Path(data).expanduser()
-    if not path.exists():
-        raise PruningError(f"There is no file or folder {str(path)!r}.")
-    return {
-        split: _read_path(file)[0] for split, file in (_split_files(path) if path.is_dir() else {"test": path}).items()
-    }
-
-
-def _read_path(path: Path) -> list[Any]:
-    import datasets
-
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return [datasets.load_from_disk(str(path))]
-    inside = (file for file in sorted(path.rglob("*")) if not any(p[0] == "." for p in file.relative_to(path).parts))
-    files = [file for file in (inside if path.is_dir() else [path]) if file.is_file() and _ending(file) in _READERS]
-    if not files:
-        raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_READERS)}.")
-    tables = []
-    for ending in dict.fromkeys(map(_ending, files)):
-        reader, options = _READERS[ending]
-        names = [glob.escape(str(file.resolve())) for file in files if _ending(file) == ending]
-        try:
-            with warnings.catch_warnings():
-                # pandas only warns when a row has more cells than the header, and drops the rest of its text.
-                warnings.filterwarnings("error", "Length of header")
-                tables.append(getattr(datasets.Dataset, reader)(names, **options))
-        except Exception as error:  # each reader has errors of its own
-            cause = error.__cause__ or error if any(file.stat().st_size for file in files) else "it is empty."
-            hint = " It needs its header first, and quotes around text with separators." if reader == "from_csv" else ""
-            raise PruningError(f"Cannot read {str(path)!r} as {ending}: {cause}{hint}") from error
-    return tables
 
 
 def is_hub_id(name: str) -> bool:
@@ -194,7 +130,7 @@ def is_hub_id(name: str) -> bool:
         validate_repo_id(name)
     except HFValidationError:
         return False
-    return _ending(Path(name)) not in _READERS and not os.path.exists(name)
+    return not is_data_file(Path(name)) and not os.path.exists(name)
 
 
 def _stream_hub(source: TextSource) -> Any:

@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..config import FORMAT_VERSION, check_format_version
 from ..errors import PruningError
 from ..files import save_tensors
+from ..formats import FORMAT_VERSION, check_format_version
 from ..runtime.paging import release
 from .collect import Sums, Wanted, statistic_shapes
 

@@ -2,17 +2,17 @@
 
 import itertools
 import random
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import PruningError, suggest
+from ..errors import PruningError
+from .rows import row_text
 from .sources import TextSource, as_mix, open_tables
 
-_USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
+_MOST_TOKENS = 1 << 24
 #: Rows are read in runs, so that a document that is split over rows keeps its context.
 _RUN = 32
 #: Samples are drawn from a pool of about this many characters for each token wanted.
@@ -25,6 +25,8 @@ def sample_texts(data: Any, tokenizer: Any, samples: int, length: int, seed: int
     With `pack`, texts are joined and cut into full chunks. Without, each text is a sequence of its own, and as many
     are drawn as hold the same number of tokens.
     """
+    if samples * length > _MOST_TOKENS:
+        raise PruningError(f"{samples:,} samples of {length:,} tokens are over the limit of {_MOST_TOKENS:,} tokens.")
     sources = as_mix(data)
     bounds = [0.0, *itertools.accumulate(source.weight for source in sources)]
     sequences = []
@@ -75,14 +77,7 @@ def _texts(table: Any, source: TextSource, tokenizer: Any, rng: random.Random) -
     rows: Iterable[Any] = table
     if isinstance(table, Sized) and hasattr(table, "__getitem__"):
         rows = _shuffled_runs(table, rng)
-    for row in rows:
-        value = _read_row(row, source) if isinstance(row, Mapping) else row
-        if isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value):
-            value = _render_chat(value, source, tokenizer) if value else None
-        if value is not None and not isinstance(value, str):
-            raise PruningError(f"Expected text or chat messages in {source.label}, not {value!r:.80}.")
-        if value and value.strip():
-            yield value.replace("\r\n", "\n")
+    return filter(None, (row_text(row, source, tokenizer) for row in rows))
 
 
 def _shuffled_runs(table: Any, rng: random.Random) -> Iterator[Any]:
@@ -90,38 +85,3 @@ def _shuffled_runs(table: Any, rng: random.Random) -> Iterator[Any]:
     rng.shuffle(starts)
     for start in starts:
         yield from (table[index] for index in range(start, min(start + _RUN, len(table))))
-
-
-def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
-    def cell(column: str) -> Any:
-        if column not in row:
-            raise PruningError(f"{source.label} has the columns {list(row)}, not {column!r}.{suggest(column, row)}")
-        return row[column]
-
-    if source.template is not None:
-        return re.sub(r"\{(\w+)\}", lambda match: "" if (v := cell(match[1])) is None else str(v), source.template)
-    if source.column is not None:
-        return cell(source.column)
-    by_name = {str(column).strip().lower(): column for column in row}
-    if "role" in by_name:
-        raise PruningError(f"Each row of {source.label} is one chat message. Give a list of messages for each row.")
-    usual = [row[by_name[name]] for name in _USUAL_COLUMNS if name in by_name]
-    if usual:
-        return next((value for value in usual if value), None)
-    # A lone header with a separator in it is a table that was split on the wrong character, or a first line of text.
-    if len(row) == 1 and re.fullmatch(r"\w+", str(*by_name)):
-        return next(iter(row.values()))
-    raise PruningError(
-        f"Cannot tell which column of {source.label} holds the text: it has {list(row)}. Call one 'text', or use "
-        "TextSource(..., column=) or TextSource(..., template=). A CSV file needs commas, and its header first."
-    )
-
-
-def _render_chat(messages: Sequence[Mapping[str, Any]], source: TextSource, tokenizer: Any) -> str:
-    if not all("role" in message for message in messages):
-        raise PruningError(f"Chat messages need 'role' and 'content'. One in {source.label} has {list(messages[0])}.")
-    if not getattr(tokenizer, "chat_template", None):
-        raise PruningError(f"{source.label} holds chat messages, and the tokenizer has no chat template.")
-    # Arrow gives every message every key that any has, and templates take a key's presence for a value.
-    cleaned = [{"content": "", **{k: v for k, v in message.items() if v is not None}} for message in messages]
-    return tokenizer.apply_chat_template(cleaned, tokenize=False)

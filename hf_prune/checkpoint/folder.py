@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from ..errors import PruningError
 
 
@@ -23,10 +21,7 @@ def output_folder(path: str | os.PathLike[str], overwrite: bool = False) -> Iter
     with tempfile.TemporaryDirectory(dir=final.parent, prefix=f".{final.name}.partial-") as work:
         new, old = Path(work, "new"), Path(work, "old")
         new.mkdir()
-        try:
-            yield new
-        except SafetensorError as error:  # how a full disk shows
-            raise PruningError(f"Cannot write {final}: {error}") from error
+        yield new
         _check_free(final, overwrite)
         try:
             if final.exists():

@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import internals
-from ..config import FORMAT_VERSION, NEWEST_FORMAT, check_format_version
+from ..checks import check_type
 from ..errors import PruningError
+from ..formats import FORMAT_VERSION, NEWEST_FORMAT, check_format_version
 from ..runtime.experts import CompactExperts, is_experts
 from ..runtime.stock import Flags
 from ..structures import layers
@@ -25,6 +26,8 @@ from . import bitmask
 from .record import recorded_targets, stored_name
 
 NAME = "hf_prune"
+#: The most fused experts in a layer, and the most atoms in one.
+_LONGEST_SIDE = 1 << 20
 
 
 class CompactLayout(QuantizationConfigMixin):
@@ -49,6 +52,8 @@ class CompactLayout(QuantizationConfigMixin):
         self.gates: dict[str, float] = saved.get("gates", {})
         self.expert_counts: dict[str, int] = saved.get("expert_counts", {})
         self.child_routing: dict[str, int] = saved.get("child_routing", {})
+        for key in ("experts", "shapes", "bitmasks", "gates", "expert_counts", "child_routing"):
+            check_type(f"The checkpoint's {key}", getattr(self, key), list if key == "bitmasks" else dict)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CompactLayout) and vars(self) == vars(other)
@@ -108,6 +113,7 @@ def bitmask_conversions(model: Any) -> list[Any]:
 
 def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
     """Give a freshly built model the checkpoint's shapes. Layers of a head that the model lacks are passed over."""
+    _check_sane_shapes(model)
     modules = {stored_name(model, name): (name, module) for name, module in model.named_modules()}
     if layout.expert_counts:
         _apply_counts(model, {key: _experts_at(modules, key) for key in layout.expert_counts}, layout.expert_counts)
@@ -136,6 +142,15 @@ def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
         for target, _ in recorded_targets(model):
             if (key := stored_name(model, target.name)) in layout.gates:
                 Gate(target, layout.gates[key])
+
+
+def _check_sane_shapes(model: nn.Module) -> None:
+    """Refuse a model without storage whose config asks for absurd sizes, before anything of them is allocated."""
+    for name, tensor in model.named_parameters():
+        if tensor.ndim == 3 and max(tensor.shape) > _LONGEST_SIDE:
+            raise PruningError(
+                f"The config gives {name} the shape {list(tensor.shape)}, over the limit of {_LONGEST_SIDE:,} a side."
+            )
 
 
 def _experts_at(modules: Mapping[str, tuple[str, nn.Module]], key: str) -> ExpertAtoms:

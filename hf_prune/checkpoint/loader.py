@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from transformers.quantizers import HfQuantizer
 
 from .. import internals
@@ -12,7 +11,8 @@ from ..errors import PruningError
 from ..structures.zeros import keep_zeros
 from . import bitmask
 from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, prepare_for_saving
-from .record import stored_name, watch_state_loading
+from .record import read_record, stored_name, watch_state_loading
+from .shards import saved_shapes
 
 
 class CompactLoader(HfQuantizer):
@@ -29,6 +29,7 @@ class CompactLoader(HfQuantizer):
     update_tp_plan = update_attn_implementation  # the hook that older releases of transformers call there
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        read_record(model)  # it may be newer than the layout
         apply_layout(model, self.quantization_config)
         self._conversions = bitmask_conversions(model)
         if checkpoint_files:
@@ -50,16 +51,8 @@ class CompactLoader(HfQuantizer):
 
 
 def _read_shapes(model: Any, files: Sequence[str]) -> dict[str, list[int]]:
-    shapes = {}
-    for file in files:
-        try:
-            with safe_open(file, framework="pt") as tensors:
-                for name in tensors.offset_keys():
-                    key = name.removeprefix(f"{model.base_model_prefix}.")  # also if this model has no head
-                    shapes[key] = tensors.get_slice(name).get_shape()
-        except (SafetensorError, OSError) as error:
-            raise PruningError(f"Cannot read {file}, which may be cut short: {error}") from error
-    return shapes
+    """Names go without the base model's prefix, also if this model has no head."""
+    return {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in saved_shapes(files).items()}
 
 
 def _check_tensors(model: Any, saved: dict[str, list[int]], layout: CompactLayout) -> None:

@@ -1,7 +1,8 @@
 """Loading a model by name, with the head that it was saved with."""
 
 import contextlib
-import json
+import copy
+import math
 import mmap
 import os
 import tempfile
@@ -12,12 +13,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from transformers.utils import cached_file
 
 from ..errors import PruningError
 from ..files import default_folder
+from ..internals import optional_file
 from ..runtime.offload import take_over_offloaded
+from .shards import saved_shapes, weight_files
 
+#: A config may ask for this many times the stored values, so that a missing head is named as such.
+_SLACK = 2
 #: The sizes in bytes that are worth it, and that malloc does not map by itself.
 _OWN_PAGES = (1 << 12, 1 << 25)
 _PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
@@ -43,7 +47,9 @@ def load_config(name: str) -> Any:
 def load_model(name: str, **options: Any) -> Any:
     """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning."""
     with _loading(name):
-        return _whole(name, *_auto_class(load_config(name)).from_pretrained(name, output_loading_info=True, **options))
+        _check_size(name, config := load_config(name))
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that `_whole` can name them
+        return _whole(name, *_model_class(config).from_pretrained(name, **options))
 
 
 def load_on_disk(
@@ -59,19 +65,20 @@ def load_on_disk(
     name, folder = os.fspath(name), Path(folder or default_folder()).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with _loading(name), tempfile.TemporaryDirectory(dir=folder, prefix=".offload-") as offloaded:
-        config = load_config(name)
+        _check_size(name, config := load_config(name))
+        if not weight_files(name):
+            raise PruningError(f"{name!r} has no safetensors weights, which keeping them on disk needs.")
         # transformers would map all the files at once, and all that it converts would stay in memory until the end.
-        files = [safe_open(file, framework="pt", backend="pread") for file in _weight_files(name)]
+        files = [safe_open(file, framework="pt", backend="pread") for file in weight_files(name)]
         state = {key: _Unread(file.get_slice(key)) for file in files for key in file.offset_keys()}
         options = {"device_map": {"": "disk"}, "offload_folder": offloaded, "output_loading_info": True}
         dtype = config.dtype or next(t.dtype for part in state.values() if (t := part[...]).is_floating_point())
-        model_class = _auto_class(config)
-        model_class = transformers.MODEL_MAPPING[type(config)] if model_class is transformers.AutoModel else model_class
+        model_class = _model_class(config)
         model = _whole(
             name, *model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **options)
         )
         model.name_or_path = model.config.name_or_path = name
-        if model.can_generate() and _find(name, "generation_config.json"):
+        if model.can_generate() and optional_file(name, "generation_config.json"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
         take_over_offloaded(model, device, folder)
     return model
@@ -90,35 +97,39 @@ class _Unread:
         return torch.frombuffer(mmap.mmap(-1, values.nbytes), dtype=values.dtype).view(values.shape).copy_(values)
 
 
-def _find(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
-def _weight_files(name: str) -> list[str]:
-    if single := _find(name, "model.safetensors"):
-        return [single]
-    index = json.loads(Path(cached_file(name, "model.safetensors.index.json")).read_bytes())
-    return [cached_file(name, file) for file in sorted(set(index["weight_map"].values()))]
+def _check_size(name: str, config: Any) -> None:
+    """transformers would allocate whatever the config asks for before it saw that the files disagree."""
+    files = weight_files(name)
+    if not files or getattr(config, "quantization_config", None):  # our loader checks its own, and others pack tensors
+        return
+    stored = sum(map(math.prod, saved_shapes(files).values()))
+    with torch.device("meta"):
+        wanted = _model_class(config)(copy.deepcopy(config)).num_parameters()
+    if wanted > _SLACK * stored:
+        raise PruningError(f"The config of {name!r} asks for {wanted:,} parameters, and its files hold {stored:,}.")
 
 
 def _whole(name: str, model: Any, info: Any) -> Any:
+    for key, saved, wanted in sorted(info["mismatched_keys"]):
+        raise PruningError(f"In {name!r}, {key} is {list(saved)}, and the config implies {list(wanted)}.")
     if info["missing_keys"]:
         raise PruningError(f"{name!r} lacks tensors, among them {min(info['missing_keys'])}.")
     return model
 
 
-def _auto_class(config: Any) -> Any:
+def _model_class(config: Any) -> Any:
     for architecture in config.architectures or ():
         model_class = getattr(transformers, architecture, None)
         if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
             return model_class
-    return transformers.AutoModel
+    classes = transformers.MODEL_MAPPING[type(config)]
+    return classes[0] if isinstance(classes, tuple) else classes
 
 
 def load_processor(name: str) -> Any:
     """The tokenizer or processor saved with a model, or None."""
     with _loading(name):
-        if not any(_find(name, file) for file in _PROCESSOR_FILES):
+        if not any(optional_file(name, file) for file in _PROCESSOR_FILES):
             return None
     try:
         return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import internals
-from ..config import FORMAT_VERSION, check_format_version
+from ..formats import FORMAT_VERSION, check_format_version
 from ..runtime.stock import GATE_SUFFIX
 from ..structures.base import Target
-from ..structures.find import candidates
+from ..structures.candidates import candidates
 from ..structures.zeros import zero_keepers
 
 KEY = "hf_prune"

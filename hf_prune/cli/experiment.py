@@ -41,10 +41,11 @@ def _build_model(description: Any, classes: int) -> Any:
     """A pretrained text classifier by name, or a fresh image classifier from its config."""
     try:
         if isinstance(description, str):
-            return transformers.AutoModelForSequenceClassification.from_pretrained(description, num_labels=classes)
+            options = {"num_labels": classes, "trust_remote_code": False}
+            return transformers.AutoModelForSequenceClassification.from_pretrained(description, **options)
         config = transformers.AutoConfig.for_model(**{"num_labels": classes, **description})
         return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise PruningError(f"Cannot build the model {description!r}: {error!s:.300}") from error
 
 

@@ -1,15 +1,18 @@
 """The entry point: parse the arguments, run a command, and turn refusals into one line."""
 
 import argparse
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from ..errors import PruningError
 from . import eval, inspect, prune, push, run, sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-prune", description="Prune Hugging Face models.")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prune, run, eval, sweep, inspect, push):
         command = commands.add_parser(
@@ -18,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    _import_methods()
     try:
         args.run(args)
     except (PruningError, OSError) as error:
@@ -26,3 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _import_methods() -> None:
+    """Import the modules that installed packages declare, which register their methods."""
+    for entry in importlib.metadata.entry_points(group="hf_prune.methods"):
+        try:
+            entry.load()
+        except Exception as error:  # another package's fault must not stop the built-in methods
+            print(
+                f"hf-prune: warning: cannot import {entry.value}, for the method {entry.name}: {error!r}",
+                file=sys.stderr,
+            )

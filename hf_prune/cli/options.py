@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from ..calibration.sources import TextSource, is_hub_id, located, open_tables, read_splits
+from ..calibration.readers import read_splits
+from ..calibration.sources import TextSource, is_hub_id, located, open_tables
+from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
-from ..config import check_keys
+from ..checks import check_keys
 from ..errors import PruningError, suggest
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
@@ -70,7 +72,17 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     group.add_argument("--speed", action=argparse.BooleanOptionalAction, default=speed, help="time both models")
     group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
+    columns = parser.add_mutually_exclusive_group()
+    columns.add_argument("--text-column", metavar="NAME", help="of the calibration and evaluation texts")
+    columns.add_argument("--text-template", metavar="TEXT", help='joins their columns, as in "{prompt} {completion}"')
     add_resources(parser)
+
+
+def text_from(name: str | None, args: argparse.Namespace, split: str | None = None) -> Any:
+    """The name as it is or, if options say how to read it, as a source."""
+    options = {"column": args.text_column, "template": args.text_template, "split": split}
+    given: Any = {key: value for key, value in options.items() if value is not None}
+    return TextSource(name, **given) if given and name is not None and not names_statistics(name) else name
 
 
 def add_resources(parser: argparse.ArgumentParser) -> None:
@@ -90,8 +102,7 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
     for text in args.eval_text:
         named = re.fullmatch(r"([\w -]+)=(.+)", text)
         domain = {named[1]: named[2]} if named else named_texts(text)
-        if args.split:
-            domain = {name: TextSource(data, split=args.split) for name, data in domain.items()}
+        domain = {name: text_from(data, args, args.split) for name, data in domain.items()}
         if domain.keys() & texts.keys():
             raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
         texts |= domain

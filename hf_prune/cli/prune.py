@@ -10,12 +10,12 @@ from ..calibration.team import team_for
 from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
+from ..engine.oneshot import OneShot
 from ..errors import PruningError
 from ..evaluation import Baseline, Results
 from ..hub import write_card
 from ..hub.card import copy_card
-from ..methods.during_training import TrainingConfig
-from ..oneshot import OneShot
+from ..methods.during_training import check_one_shot
 from ..report import pruning_report
 from ..runtime.paging import is_paged
 from ..training import Teacher, heal
@@ -43,10 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = PruningConfig.from_dict({"method": args.method, "sparsity": args.sparsity, **options.config_values(args)})
-    if isinstance(config, TrainingConfig):
-        raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe.")
+    check_one_shot(config)
     evaluation = options.evaluation_from(args, config.calibration_length)
-    healing = None if args.heal is None else read_healing(dict(args.heal), args.calibration, args.local_data)
+    calibration = options.text_from(args.calibration, args)
+    healing = None if args.heal is None else read_healing(dict(args.heal), calibration, args.local_data)
     measures, shared = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
     if shared and (measures or healing):
         raise PruningError(
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         if healing:
             check_in_memory(model)
         team = team_for(model, shared)
-        pruning = OneShot(model, config, read_calibration(args.calibration, args.local_data), processor, team)
+        pruning = OneShot(model, config, read_calibration(calibration, args.local_data), processor, team)
         pruning.check_data()
         baseline = Baseline(model, evaluation, processor) if measures else None
         teacher = Teacher(model, healing.data, healing.config, processor, args.cache) if healing else None

@@ -2,20 +2,22 @@
 
 import copy
 import dataclasses
+import importlib.resources
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..config import PruningConfig, check_choice, check_integer, check_keys, check_number
+from ..checks import check_choice, check_integer, check_keys, check_number, check_type
+from ..config import PruningConfig
 from ..errors import PruningError, suggest
-from .recipe_sections import Grid, build, mapping, read_calibration, read_evaluation, read_grid, read_healing
-from .values import parse_yaml
+from .recipe_sections import build, mapping, read_calibration, read_evaluation, read_grid, read_healing
+from .values import read_yaml
 
 
 @dataclass(kw_only=True)
 class Data:
-    """A classification data set. `path`, a folder of SPLIT.parquet files, takes the place of the Hub's `name`."""
+    """A classification data set. `path`, a folder with a file for each split, takes the place of the Hub's `name`."""
 
     name: str | None = None
     path: str | None = None
@@ -34,13 +36,13 @@ class Data:
 
 @dataclass(kw_only=True)
 class Experiment:
-    """One run of a recipe. `docs/recipes.md` describes the keys."""
+    """One run of a recipe. `docs/recipes.md` describes the keys. A section is replaced by what it describes."""
 
     model: str | dict[str, Any]
     data: Any = None
     training: Any = None
-    pruning: PruningConfig | None = None
-    sweep: Grid | None = None
+    pruning: Any = None
+    sweep: Any = None
     calibration: Any = None
     heal: Any = None
     evaluation: Any = None
@@ -52,11 +54,25 @@ class Experiment:
     seeds: list[int] = field(default_factory=lambda: [0])
 
 
+def shipped_recipes() -> dict[str, Any]:
+    files = sorted(importlib.resources.files("hf_prune.recipes").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
+
+
+def _find(name: str) -> Any:
+    """The file of this path, or else the recipe of this name."""
+    if (file := Path(name).expanduser()).is_file():
+        return file
+    if name not in (shipped := shipped_recipes()):
+        raise PruningError(f"{name!r} is not a file or one of the recipes {list(shipped)}.{suggest(name, shipped)}")
+    return shipped[name]
+
+
 def read_recipe(
     path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[str] = (), run_code: bool = False
 ) -> dict[str, Experiment]:
     """Return the recipe's runs by name. Each is the recipe with its own overrides, and then the given ones."""
-    recipe = parse_yaml(Path(path).read_bytes(), path)
+    recipe = read_yaml(_find(path))
     if not isinstance(recipe, dict):
         raise PruningError(f"{path} must hold a mapping with keys such as model and pruning.")
     runs = {str(name): changes for name, changes in mapping("runs", recipe.pop("runs", {"run": {}})).items()}
@@ -94,6 +110,10 @@ def _check_training(section: str, values: Any) -> None:
     for key, value in values.items():
         if type(defaults[key]) in (int, float):
             check_number(f"{section}.{key}", value)
+        elif value is False and key.endswith("_strategy"):  # how YAML reads a bare `no`
+            values[key] = "no"
+        elif type(defaults[key]) is bool:
+            check_type(f"{section}.{key}", value, bool)
 
 
 def _experiment(values: dict[str, Any], run_code: bool) -> Experiment:
@@ -131,8 +151,8 @@ def _check_training_run(experiment: Experiment) -> None:
         check_integer(f"data.{name}", getattr(data, name), 0)
     _check_training("training", experiment.training)
     _check_training("finetune", experiment.finetune or {})
-    if not (isinstance(experiment.seeds, list) and experiment.seeds and isinstance(experiment.controls, list)):
-        raise PruningError("seeds and controls must be lists, such as [0, 1] and [reinit], with at least one seed.")
+    if not experiment.seeds:
+        raise PruningError("seeds is empty. Give a list such as [0, 1].")
     for seed in experiment.seeds:
         check_integer("Each seed", seed, 0)
     for control in experiment.controls:

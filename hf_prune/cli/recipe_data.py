@@ -1,16 +1,17 @@
 """A recipe's data, ready for the Trainer. Images are decoded once, and augmented a batch at a time."""
 
-import glob
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..calibration.readers import read_splits
+from ..calibration.rows import find_column
 from ..errors import PruningError, suggest
+from ..evaluation.labelled import class_numbers
 from .recipe import Data
 
 
@@ -66,12 +67,14 @@ class Splits:
 
 def load_splits(data: Data, tokenizer: Any) -> Splits:
     """Load images, or text if there is a tokenizer. The validation split is the same for every seed."""
-    train, test = (_read(data, split) for split in (data.train_split, data.test_split))
+    train, test = _read(data)
     if data.validation_size >= len(train):
         raise PruningError(f"data.validation_size={data.validation_size} leaves none of {len(train)} to train on.")
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
     validation, rest = order[: data.validation_size], order[data.validation_size :][: data.max_train_size]
-    labels, test_labels = (_labels(split, data) for split in (train, test))
+    labels, test_labels = (
+        class_numbers(split.with_format("arrow")[data.label].to_pylist(), {}) for split in (train, test)
+    )
     classes = int(max(labels.max(), test_labels.max())) + 1
     if tokenizer is not None:
         from transformers import DataCollatorWithPadding
@@ -109,32 +112,32 @@ def _image_processor(mean: Tensor, std: Tensor) -> Any:
     return ViTImageProcessorPil(do_resize=False, image_mean=image_mean, image_std=image_std)
 
 
-def _read(data: Data, split: str) -> Any:
+def _read(data: Data) -> list[Any]:
+    """The training and the test split, each with its two columns under the recipe's names for them."""
+    names = data.train_split, data.test_split
+    splits = {name: _download(data.name, name) for name in names} if data.path is None else read_splits(data.path)
+    tables = []
+    for name in names:
+        if name not in splits or not len(splits[name]):
+            raise PruningError(
+                f"{data.path or data.name} has no rows of the split {name!r}.{suggest(name, splits.keys() - {name})}"
+            )
+        columns = {
+            find_column(c, splits[name].column_names, f"The split {name!r}"): c for c in (data.input, data.label)
+        }
+        tables.append(splits[name].select_columns(list(columns)).rename_columns(columns))
+    return tables
+
+
+def _download(hub_id: str | None, split: str) -> Any:
     import datasets
 
     try:
-        if data.path is None:
-            table = datasets.load_dataset(data.name, split=split)
-        else:
-            table = datasets.Dataset.from_parquet(glob.escape(str(Path(data.path, f"{split}.parquet").expanduser())))
+        return datasets.load_dataset(hub_id, split=split)
     except Exception as error:  # the Hub client, its HTTP library and datasets share no base class
         raise PruningError(
-            f"Cannot read the split {split!r} of {data.path or data.name}: {error}. "
-            "data.path=FOLDER reads SPLIT.parquet files from a folder."
+            f"Cannot read the split {split!r} of {hub_id}: {error}. data.path=FOLDER reads a file for each split."
         ) from error
-    for column in (data.input, data.label):
-        if column not in table.column_names:
-            raise PruningError(
-                f"The data has the columns {table.column_names}, not {column!r}.{suggest(column, table.column_names)}"
-            )
-    return table
-
-
-def _labels(split: Any, data: Data) -> Tensor:
-    labels = split.with_format("arrow")[data.label].to_pylist()
-    if not labels or not all(type(label) is int and label >= 0 for label in labels):
-        raise PruningError(f"The column {data.label!r} must hold a class number, 0 or more, in every row.")
-    return torch.tensor(labels)
 
 
 def _pixels(split: Any, column: str) -> Tensor:

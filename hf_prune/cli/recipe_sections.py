@@ -7,7 +7,8 @@ from typing import Any
 
 from ..calibration.sources import DEFAULT_MIX, TextSource, located
 from ..calibration.statistics import names_statistics
-from ..config import PruningConfig, check_keys
+from ..checks import check_keys, check_type
+from ..config import PruningConfig
 from ..errors import PruningError
 from ..evaluation import Evaluation, Task
 from ..training import HealConfig
@@ -26,8 +27,7 @@ class Grid:
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise PruningError(f"{name} must be a mapping, not {value!r}.")
+    check_type(name, value, dict)
     return value
 
 
@@ -37,12 +37,15 @@ def build(record: Any, what: str, values: Any) -> Any:
     for entry in fields:
         if entry.default is entry.default_factory is dataclasses.MISSING and values.get(entry.name) is None:
             raise PruningError(f"{what} needs the key {entry.name!r}.")
+        if entry.name in values:
+            check_type(f"{what}'s {entry.name}", values[entry.name], entry.type)
     return record(**values)
 
 
 def _sources(what: str, value: Any) -> list[TextSource]:
     items = value if isinstance(value, list) else [value]
-    return [TextSource(item) if isinstance(item, str) else build(TextSource, what, item) for item in items]
+    sources = [TextSource(item) if isinstance(item, str) else item for item in items]
+    return [source if isinstance(source, TextSource) else build(TextSource, what, source) for source in sources]
 
 
 def read_calibration(value: Any, local_data: str | None) -> Any:
@@ -86,9 +89,8 @@ def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Eval
 
 def read_grid(values: Any, pruning: Mapping[str, Any]) -> Grid:
     grid = build(Grid, "sweep", values)
-    if not (isinstance(grid.sparsities, list) and grid.sparsities):
-        raise PruningError(f"sweep.sparsities must be a list, such as [0.1, 0.2], not {grid.sparsities!r}.")
-    mapping("sweep.budget", grid.budget)
+    if not grid.sparsities:
+        raise PruningError("sweep.sparsities is empty. Give a list such as [0.1, 0.2].")
     shared = {**pruning, "sparsity": grid.sparsities[0]}
     grid.methods = {
         name: PruningConfig.from_dict({**shared, "method": name, **mapping(f"sweep.methods.{name}", changes)})

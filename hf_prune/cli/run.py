@@ -24,7 +24,7 @@ from .values import setting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", help="a YAML file")
+    parser.add_argument("recipe", help="a YAML file, or the name of a recipe that comes with hf_prune")
     parser.add_argument("overrides", type=setting, nargs="*", metavar="KEY=VALUE", help="such as data.path=FOLDER")
     parser.add_argument("--only", action="append", default=[], metavar="RUN", help="just this one of the recipe's runs")
     parser.add_argument("--run-code", action="store_true", help="allow task files, and tasks that execute code")

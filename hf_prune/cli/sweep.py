@@ -34,8 +34,10 @@ def run(args: argparse.Namespace) -> None:
     evaluation = options.evaluation_from(args)
     load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
     with output_folder(args.output, args.overwrite) as folder:
-        processor, calibration = load_processor(args.model), read_calibration(args.calibration, args.local_data)
-        result = sweep(load, configs, args.sparsities, evaluation, calibration, processor, dict(args.budget))
+        calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
+        result = sweep(
+            load, configs, args.sparsities, evaluation, calibration, load_processor(args.model), dict(args.budget)
+        )
         print(result)
         result.save(folder)
     print(f"\nSaved to {args.output}")

@@ -8,25 +8,60 @@ import yaml
 
 from ..errors import PruningError
 
+_MOST_BYTES = 100_000
+#: Aliases of aliases can make a short file stand for an endless one.
+_MOST_ALIASES = 30
+_NUMBER = r"(\d+\.?\d*|\.\d+)"
+#: YAML 1.1 reads `2:4` as 124, `010` as 8, and `1e-4` and `25%` as text.
+_SCALARS = {
+    "!pattern": (r"\d+:\d+", str),
+    "!decimal": (r"0\d+", int),
+    "!scientific": (rf"-?{_NUMBER}[eE][-+]?\d+", float),
+    "!percent": (rf"{_NUMBER} ?%", lambda text: float(f"{text[:-1].strip()}e-2")),
+}
+
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `1e-4` and `25%` as text, and `2:4` as the number 124."""
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0]:
+            for tag, (pattern, _) in _SCALARS.items():
+                if re.fullmatch(pattern, value):
+                    return tag
+        return super().resolve(kind, value, implicit)
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """PyYAML would let the last of two equal keys win."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
 
 
-_Loader.yaml_implicit_resolvers = {key: list(value) for key, value in yaml.SafeLoader.yaml_implicit_resolvers.items()}
-for _digit in "0123456789":
-    _Loader.yaml_implicit_resolvers[_digit].insert(0, ("tag:yaml.org,2002:str", re.compile(r"^\d+:\d+$")))
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^-?\d+\.?\d*[eE][-+]?\d+$"), list("-0123456789"))
-_Loader.add_implicit_resolver("!percent", re.compile(r"^\d+\.?\d*%$"), list("0123456789"))
-_Loader.add_constructor("!percent", lambda loader, node: float(node.value[:-1]) / 100)
+def _construct(loader: Any, node: Any) -> Any:
+    return _SCALARS[node.tag][1](loader.construct_scalar(node))
+
+
+for _tag in _SCALARS:
+    _Loader.add_constructor(_tag, _construct)
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     """Parse plain data. Nothing in it can run code."""
+    if len(text) > _MOST_BYTES:
+        raise PruningError(f"{origin} is over the limit of {_MOST_BYTES:,} bytes.")
     try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
+            raise yaml.YAMLError(f"it has over {_MOST_ALIASES} aliases")
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PruningError(f"{origin} is not valid YAML: {error}") from error
+
+
+def read_yaml(file: Any) -> Any:
+    with file.open("rb") as stream:
+        return parse_yaml(stream.read(_MOST_BYTES + 1), str(file))
 
 
 def value(text: str) -> Any:

@@ -12,12 +12,13 @@ from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_t
 from ..calibration.naming import name_data
 from ..calibration.statistics import fingerprint
 from ..checkpoint.record import new_record
-from ..config import check_integer, check_keys
+from ..checks import Settings, check_integer, check_keys, check_type
 from ..errors import PruningError
 from ..report import pruning_report
 from ..structures.lora import without_adapters
 from . import classification, costs
 from .domains import domain_chunks, named_texts
+from .labelled import read_labelled
 from .language import Reference, check_language_model
 from .results import Metric, Results
 from .suites import Task, load_task
@@ -27,7 +28,7 @@ _DEFAULT_SAMPLES = 16
 
 
 @dataclass(kw_only=True)
-class Evaluation:
+class Evaluation(Settings):
     """What to measure. Sizes always are.
 
     Args:
@@ -72,8 +73,7 @@ class Evaluation:
         if self.batch_size is not None:
             check_integer("batch_size", self.batch_size, 1)
         for name in ("run_code", "speed"):
-            if not isinstance(getattr(self, name), bool):
-                raise PruningError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            check_type(name, getattr(self, name), bool)
 
     @property
     def has_quality(self) -> bool:
@@ -120,9 +120,7 @@ class Baseline:
         if len(set(titles)) < len(titles):
             raise PruningError(f"Each task can be given once, and these are {titles}.")
         data, options = settings.labelled, {"length": settings.length, "seed": settings.seed}
-        self._labelled = (
-            [] if data is None else classification.read_labelled(model, data, tokenizer, settings.batch_size)
-        )
+        self._labelled = [] if data is None else read_labelled(model, data, tokenizer, settings.batch_size)
         return {
             name: domain_chunks(
                 model,

@@ -11,9 +11,9 @@ from ..calibration.batches import describe_batches
 from ..calibration.collect import united
 from ..calibration.statistics import Statistics, as_statistics, fingerprint
 from ..config import PruningConfig
+from ..engine.oneshot import OneShot
 from ..errors import PruningError
-from ..methods.during_training import TrainingConfig
-from ..oneshot import OneShot
+from ..methods.during_training import check_one_shot
 
 _DRAW = ("calibration_samples", "calibration_length", "seed")
 
@@ -23,8 +23,7 @@ def calibrate_for_all(
 ) -> Callable[[Cache], Statistics | None]:
     """Refuse now any config or data that would fail. The function that is returned does the long work."""
     for config in configs:
-        if isinstance(config, TrainingConfig):
-            raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe that trains.")
+        check_one_shot(config)
     saved = as_statistics(calibration)
     shots = [OneShot(model, config, saved or calibration, tokenizer) for config in configs]
     needy = [shot for shot in shots if shot.wanted]

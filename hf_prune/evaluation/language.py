@@ -15,7 +15,7 @@ from transformers.utils import logging
 from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
 from ..calibration.texts import sample_texts
-from ..config import check_integer
+from ..checks import check_integer
 from ..errors import PruningError
 from ..runtime.running import measuring
 from ..structures.lora import without_adapters
@@ -133,7 +133,7 @@ class Reference:
         self._tokens = _predicted(self._batches)
         self.tokens, self.perplexity = int(self._tokens.sum()), _exp(np.average(self._losses, weights=self._tokens))
 
-    def _entry(self, batch: Batch, compute: Any) -> dict[str, Tensor]:
+    def _entry(self, batch: Batch, compute: Any = None) -> dict[str, Tensor]:
         return self._cache.tensors(("reference", self._key, batch.inputs), compute)
 
     def _record(self, model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -157,7 +157,7 @@ class Reference:
         return Comparison(float(mean(kl)), self.perplexity, _exp(mean(after)), self.tokens, chunks)
 
     def _compare(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        entry = self._entry(batch, _lost)
+        entry = self._entry(batch)
 
         def add_reference(head: nn.Module, args: Any, output: Tensor) -> Tensor:
             old = self._head(entry["hidden"].to(output.device)).detach()
@@ -173,7 +173,3 @@ class Reference:
         if losses.isnan().any():
             raise PruningError("The pruned model's predictions hold NaN. If it is in float16, try bfloat16.")
         return {"losses": losses, "kl": _mean_by_chunk(_total_kl, old, new)}
-
-
-def _lost() -> dict[str, Tensor]:
-    raise PruningError("The unpruned model's predictions have been deleted from the cache. Start again.")

@@ -1,14 +1,13 @@
 """What an evaluation found: as data, as tables and as a file."""
 
 import dataclasses
-import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ..config import FORMAT_VERSION, check_format_version
 from ..errors import PruningError
+from ..formats import read_versioned, write_versioned
 from ..tables import format_bytes, format_table
 
 RESULTS_NAME = "evaluation.json"
@@ -157,17 +156,13 @@ class Results:
         return dataclasses.asdict(self)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **self.to_dict()}, indent=1) + "\n"
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, RESULTS_NAME).write_text(text, encoding="utf-8")
+        write_versioned(self.to_dict(), folder, RESULTS_NAME)
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str]) -> Self:
         file = Path(folder, RESULTS_NAME)
+        values = read_versioned(file)
         try:
-            values = dict(json.loads(file.read_bytes()))
-            check_format_version(values, str(file))
-            del values["format_version"]
             metrics = [Metric(**{**m, "interval": m["interval"] and tuple(m["interval"])}) for m in values["metrics"]]
             return cls(**{**values, "metrics": metrics, "costs": {k: tuple(v) for k, v in values["costs"].items()}})
         except (ValueError, TypeError, KeyError, AttributeError) as error:

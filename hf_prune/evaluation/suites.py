@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..calibration.sources import local_copy, read_splits
-from ..config import check_integer
+from .. import internals
+from ..calibration.readers import local_copy, read_splits
+from ..checks import Settings, check_integer
 from ..errors import PruningError, suggest
 
 
 @dataclass
-class Task:
+class Task(Settings):
     """One task or group of lm-eval's, or one of the ready-made suites.
 
     Args:
@@ -131,10 +132,8 @@ def _manager(folder: str | None) -> Any:
 
 
 def _read(path: Path, functions: bool) -> dict[str, Any]:
-    from lm_eval.tasks._yaml_loader import load_yaml
-
     try:
-        return load_yaml(path, resolve_func=functions)
+        return internals.read_task_file(path, functions)
     except Exception as error:  # YAML's errors, and those of any module that the file names
         raise PruningError(f"Cannot read the task file {path.name}: {error}") from error
 

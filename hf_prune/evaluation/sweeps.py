@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import gc
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +13,11 @@ from torch import nn
 from transformers.utils import logging
 
 from ..api import apply_pruning
-from ..config import FORMAT_VERSION, PruningConfig, check_number
+from ..checks import check_number
+from ..config import PruningConfig
 from ..errors import PruningError, suggest
+from ..files import staged
+from ..formats import write_versioned
 from ..methods import RandomConfig
 from ..report import kept_shares, pruning_report
 from ..tables import format_bytes, format_table, markdown_table, markdown_text
@@ -105,10 +107,12 @@ class Sweep:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write results.json, results.md and the plots."""
-        folder, first = Path(folder), self.points[0].results
-        folder.mkdir(parents=True, exist_ok=True)
-        values = {"format_version": FORMAT_VERSION, "best": self.best and self.best.label, **dataclasses.asdict(self)}
-        (folder / "results.json").write_text(json.dumps(values) + "\n", encoding="utf-8")
+        with staged(folder) as staging:
+            self._write(staging)
+
+    def _write(self, folder: Path) -> None:
+        first = self.points[0].results
+        write_versioned({"best": self.best and self.best.label, **dataclasses.asdict(self)}, folder, "results.json")
         examples = "; ".join(dict.fromkeys(f"{metric.dataset}: {metric.examples}" for metric in first.metrics))
         notes = f"± covers the 95% interval of the change. {examples}. {first.timing or ''} {first.caveat or ''}"
         plots = [f"![{name}]({name}.png)" for name in plot_sweep(self.points, folder)]

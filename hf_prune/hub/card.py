@@ -17,6 +17,7 @@ from ..checkpoint.record import TAGS, new_record, read_record
 from ..errors import PruningError
 from ..evaluation import plots
 from ..evaluation.results import RESULTS_NAME, Results
+from ..files import staged
 from ..report import kept_shares
 from .card_text import card_text
 from .loading_snippet import head_of
@@ -48,8 +49,9 @@ def write_card(
     """
     folder = Path(folder).expanduser()
     results = matching_results(model, results, folder)
-    card = build_card(model, name or folder.resolve().name, results, read_card(folder / CARD_NAME), folder, folder)
-    card.save(folder / CARD_NAME)
+    with staged(folder, [folder / file for file in PLOTS]) as staging:
+        card = build_card(model, name or folder.resolve().name, results, read_card(folder / CARD_NAME), folder, staging)
+        card.save(staging / CARD_NAME)
     return card
 
 
@@ -139,8 +141,6 @@ def _processor(folder: Path) -> str | None:
 
 def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
     changes, confusion, experts, gates = PLOTS
-    for file in PLOTS:
-        (folder / file).unlink(missing_ok=True)
     if results and any(metric.is_share or metric.name == "kl" for metric in results.metrics):
         plots.plot_changes(results, folder / changes)
         yield changes

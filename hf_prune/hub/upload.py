@@ -3,13 +3,13 @@
 import fnmatch
 import json
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..calibration.sources import is_hub_id
 from ..checkpoint.pretrained import load_model, load_processor
+from ..checkpoint.saving import is_weights
 from ..config import CONFIG_NAME
 from ..errors import PruningError
 from ..evaluation.results import RESULTS_NAME, Results
@@ -34,7 +34,6 @@ _PUBLISHED = (
     *("config.json", "generation_config.json", CONFIG_NAME, "*processor_config.json", "LICENSE*", "NOTICE*"),
     *_TOKENIZER,
 )
-_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def push(
@@ -152,7 +151,7 @@ def _commit(api: Any, repo: Any, files: dict[str, Path], remote: set[str], optio
     stale = [
         name
         for name in sorted(remote - files.keys())
-        if _WEIGHTS.fullmatch(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in ours)
+        if is_weights(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in ours)
     ]
     operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(name, file) for name, file in files.items())]
     options["commit_message"] = options.get("commit_message") or "Upload pruned model"

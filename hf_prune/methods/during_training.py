@@ -21,3 +21,8 @@ class TrainingConfig(PruningConfig):
 
     def default_scope(self) -> str:
         return "layer" if self.structure == "unit" else "global"
+
+
+def check_one_shot(config: PruningConfig) -> None:
+    if isinstance(config, TrainingConfig):
+        raise PruningError(f"{config.method} prunes during training. Use `hf-prune run` with a recipe that trains.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..config import check_fraction, check_number, register_method
+from ..checks import check_fraction, check_number
+from ..config import register_method
 from ..errors import PruningError
 from ..structures.base import Target
 from ..structures.gates import gates_of

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..config import check_fraction, check_integer, register_method
+from ..checks import check_fraction, check_integer
+from ..config import register_method
 from ..errors import PruningError
 from . import magnitude
 from .during_training import TrainingConfig

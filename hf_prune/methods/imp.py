@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ..config import check_choice, check_fraction, check_integer, check_number, register_method
+from ..checks import check_choice, check_fraction, check_integer, check_number
+from ..config import register_method
 from ..errors import PruningError
 from . import magnitude
 from .during_training import TrainingConfig

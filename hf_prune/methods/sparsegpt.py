@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..config import PruningConfig, check_fraction, check_integer, register_method
+from ..checks import check_fraction, check_integer
+from ..config import PruningConfig, register_method
 from ..errors import PruningError
 from ..selection import select_pattern, select_weights
 from ..structures.refit import damped_cholesky

@@ -1,4 +1,4 @@
-"""Attention of a few bf16 queries under a mask that hides most keys, as in a tree of tokens. Hidden keys cost nothing."""
+"""Attention of a few bf16 queries under a mask that hides most keys, as in a tree of tokens."""
 
 import numba
 import numpy as np

@@ -182,6 +182,7 @@ def decode(
     experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, limits: Tensor | None = None
 ) -> Tensor:
     """Run a few tokens through compact bf16 or fp32 experts."""
+    experts.probe_gate()
     starts, choices, bias = experts.starts, top_k_index.numpy().ravel(), experts.gate_up_proj_bias
     given = experts.gate_up_proj, experts.down_proj, starts, choices, hidden, top_k_weights.float().numpy().ravel()
     projected = np.zeros((len(choices), 1 + experts.has_gate, max(experts.widths)), np.float32)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated, is_plain
 
-#: `kernel(experts, hidden, top_k_index, top_k_weights)` gives what the reference forward gives.
-Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+#: `kernel(experts, hidden, top_k_index, top_k_weights, limits)` gives what the reference forward gives.
+Kernel = Callable[[Any, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 #: Up to this many tokens per expert, on average, streaming the weights beats a matrix product that converts nothing.
 _DECODE_TOKENS = 8
 #: The GPU kernels run only if this environment variable is 1: see `docs/gpu.md`.

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .. import internals
@@ -50,15 +49,14 @@ class CompactExperts(nn.Module):
         self.child_routing: ChildRouting | None = None
         #: The layout of the stock experts that these replace.
         self.origin = stock.Flags()
+        #: Whether `gate` is known to be `silu(gate) * up`, which a kernel can apply itself.
+        self.is_swiglu = False
+        self._probed_gate: tuple[stock.Activation, ...] = ()  # in a tuple, or a module would become a child
 
-    @functools.cached_property
-    def is_swiglu(self) -> bool:
-        """Whether `gate` is `silu(gate) * up`, with no limit on either. A kernel can then apply it itself."""
-        if not self.has_gate:
-            return False
-        values = torch.tensor([-1e4, -3, -0.5, 0.1, 2, 30, 1e4], device="cpu")
-        gate, up = torch.meshgrid(values, values, indexing="ij")
-        return torch.allclose(self.gate(torch.cat([gate, up], dim=1)), nn.functional.silu(gate) * up)
+    def probe_gate(self) -> None:
+        """Set `is_swiglu`, unless that has been done for this `gate`."""
+        if self._probed_gate != (self.gate,):
+            self._probed_gate, self.is_swiglu = (self.gate,), self.has_gate and stock.is_swiglu(self.gate)
 
     def extra_repr(self) -> str:
         return f"experts={self.num_experts}, widths={min(self.widths)}..{max(self.widths)}, atoms={sum(self.widths)}"
@@ -67,11 +65,10 @@ class CompactExperts(nn.Module):
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
         index, weights, limits = _routes(self, hidden_states, top_k_index, top_k_weights)
-        # Only the CPU kernel can stop part of the way through an expert.
-        kernel: Any = choose_kernel(self, hidden_states, index) if limits is None or hidden_states.is_cpu else None
+        kernel = choose_kernel(self, hidden_states, index)
         if kernel is None:
             return run_experts(hidden_states, index, weights, _parts(self), limits=limits)
-        return kernel(self, hidden_states, index, weights, *([] if limits is None else [limits]))
+        return kernel(self, hidden_states, index, weights, limits)
 
 
 def is_experts(module: nn.Module) -> bool:

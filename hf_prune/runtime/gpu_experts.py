@@ -3,13 +3,11 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from . import gpu_kernels
 from .gpu_tiles import Tile, choose_tiles
@@ -44,9 +42,8 @@ def forward(
         up, down, (starts, widest) = _up_operator, _down_operator, _layout(experts.widths, hidden.device)
     else:
         up, down, (starts, widest) = _up, _down, _cached_layout(experts.widths, hidden.device)
-        if vars(experts).get("_probed_gate") != experts.gate:
-            vars(experts).update(_probed_gate=experts.gate, _swiglu=halves == 2 and is_swiglu(experts.gate))
-    swiglu, index = getattr(experts, "_swiglu", False), top_k_index.contiguous()
+        experts.probe_gate()
+    swiglu, index = experts.is_swiglu, top_k_index.contiguous()
     up_bias, down_bias = experts.gate_up_proj_bias, experts.down_proj_bias
     atoms, groups = up(hidden.contiguous(), experts.gate_up_proj, up_bias, index, starts, widest, halves, swiglu)
     if not swiglu:
@@ -55,17 +52,6 @@ def forward(
         atoms = atoms * (torch.arange(widest, device=atoms.device) < limits.reshape(-1, 1))
     outputs = down(atoms, experts.down_proj, down_bias, top_k_weights.contiguous(), index, groups, starts)
     return outputs.sum(1, dtype=hidden.dtype)
-
-
-def is_swiglu(gate: Callable[[Tensor], Tensor]) -> bool:
-    """Whether the callable gives exactly `silu(gate) * up`, on values that reach past any clamp."""
-    sizes = torch.logspace(-4, 9, 40, dtype=torch.float32, device="cpu")
-    values = torch.cat([-sizes, sizes])
-    probe = torch.cartesian_prod(values, values)
-    try:
-        return torch.equal(gate(probe.clone()), functional.silu(probe[:, :1]) * probe[:, 1:])
-    except RuntimeError:  # it has tensors of its own on the GPU
-        return False
 
 
 def _layout(widths: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .matmul import cpu_kernels, is_emulated
+from .matmul import cpu_kernels, is_emulated, is_plain
 
 #: `scripts/benchmark_sparse.py` measures the speed-up around these bounds.
 MOST_DENSITY, FEWEST_ROWS, FEWEST_WEIGHTS = 0.13, 32, 1 << 19
@@ -23,13 +23,13 @@ class SparseLinear(nn.Linear):
 def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.is_grad_enabled()
-        and (type(x), type(weight)) == (Tensor, nn.Parameter)
-        and x.numel() >= FEWEST_ROWS * weight.shape[1]
         and (x.is_cpu and weight.is_cpu and x.layout == torch.strided and not x.is_nested)
+        and x.numel() >= FEWEST_ROWS * weight.shape[1]
         and (x.dtype, x.shape[-1]) == (weight.dtype, weight.shape[1])
         and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and is_emulated(weight)))
         and not torch.is_autocast_enabled("cpu")
         and cpu_kernels("cpu_threads") is not None
+        and (is_plain(x) and is_plain(weight))
         and _is_very_sparse(weight)
     )
 

@@ -83,6 +83,17 @@ def concatenated_gate(module: nn.Module) -> Activation:
     return _Interleaving(own_gate(module)) if flags.has_gate and not flags.is_concatenated else own_gate(module)
 
 
+def is_swiglu(gate: Activation) -> bool:
+    """Whether the callable gives exactly `silu(gate) * up`, on values that reach past any clamp."""
+    sizes = torch.logspace(-4, 9, 40, dtype=torch.float32, device="cpu")
+    values = torch.cat([-sizes, sizes])
+    probe = torch.cartesian_prod(values, values)
+    try:
+        return torch.equal(gate(probe.clone()), nn.functional.silu(probe[:, :1]) * probe[:, 1:])
+    except RuntimeError:  # it has tensors of its own on the GPU
+        return False
+
+
 def stock_problem(module: Any) -> str | None:
     """Say what the flags of a layer of fused experts leave unexplained, if anything."""
     flags = flags_of(module)

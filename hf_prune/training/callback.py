@@ -9,13 +9,13 @@ from transformers import PreTrainedModel, TrainerCallback
 from .. import internals
 from ..api import finalize_pruning
 from ..checkpoint.record import TAGS, read_record
+from ..engine.pending import pending_of
+from ..engine.upkeep import restore_masks
 from ..errors import PruningError
 from ..methods import GateConfig, GradualConfig, IMPConfig
-from ..pending import pending_of
 from ..report import pruning_report
 from ..structures.lora import has_adapters, without_adapters
 from ..structures.zeros import rezero
-from ..upkeep import restore_masks
 from .gates import GateSchedule
 from .gradual import GradualSchedule
 from .imp import IMPSchedule
@@ -54,7 +54,7 @@ class PruningCallback(TrainerCallback):
                 "leave out. Call finalize_pruning before adding adapters."
             )
         _refuse_stale_optimizer(model, kwargs["optimizer"])
-        restore_masks(base)
+        restore_masks(base)  # a resume may have loaded other zeros
         internals.call_first(self)
         self._model, self._schedule = base, None
         if pending is None:

@@ -8,11 +8,11 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..checkpoint.record import new_record, recorded_targets, write_record
-from ..config import check_choice
+from ..checks import check_choice
+from ..engine.pending import pending_of
+from ..engine.upkeep import restore_masks
 from ..errors import PruningError
-from ..pending import pending_of
 from ..runtime.experts import CompactExperts
-from ..upkeep import restore_masks
 
 
 def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:

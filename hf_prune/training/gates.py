@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engine.pending import Pending, pending_of
 from ..errors import PruningError
-from ..pending import Pending, pending_of
 from ..structures.gates import gates_of
 from .schedule import Run, Schedule
 

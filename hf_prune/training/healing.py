@@ -16,16 +16,16 @@ from transformers.pytorch_utils import Conv1D
 from .. import internals
 from ..checkpoint.pretrained import load_model
 from ..checkpoint.record import new_record, own_config, read_record, write_record
+from ..engine.pending import warn_and_note
+from ..engine.upkeep import restore_masks
 from ..errors import PruningError
 from ..interrupts import uninterrupted
-from ..pending import warn_and_note
 from ..runtime.offload import was_offloaded
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
 from ..structures import layers
-from ..structures.find import inner_layers
+from ..structures.candidates import inner_layers
 from ..structures.lora import has_adapters, shadowed
-from ..upkeep import restore_masks
 from .teacher import HealConfig, Teacher
 
 Model = TypeVar("Model", bound=nn.Module)

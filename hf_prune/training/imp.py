@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..checkpoint.record import new_record, stored_tensors, write_record
+from ..engine.pending import Pending, warn_and_note
+from ..engine.upkeep import restore_masks
 from ..errors import PruningError, suggest
-from ..pending import Pending, warn_and_note
-from ..upkeep import restore_masks
+from ..files import save_tensors
 from .schedule import Run, Schedule
 
 
@@ -177,11 +178,7 @@ class IMPSchedule(Schedule):
             finally:
                 self.pending.tensors = held
         else:
-            from safetensors.torch import save_file
-
-            folder.mkdir(parents=True, exist_ok=True)
-            tensors = {name: tensor.detach().contiguous() for name, tensor in stored_tensors(model).items()}
-            save_file(tensors, folder / "model.safetensors")
+            save_tensors(stored_tensors(model), folder / "model.safetensors")
 
     def at_end(self) -> None:
         """Leave the last good ticket, trained: a failed round, or one cut short, is undone."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..pending import Pending
+from ..engine.pending import Pending
 
 
 @dataclass

@@ -19,7 +19,8 @@ from ..calibration.naming import name_data
 from ..calibration.objective import add_decoder_inputs
 from ..calibration.sources import DEFAULT_MIX, unexpanded_mix
 from ..calibration.statistics import as_statistics
-from ..config import PruningConfig, check_integer, check_number
+from ..checks import Settings, check_integer, check_number
+from ..config import PruningConfig
 from ..errors import PruningError
 from ..runtime.running import measuring
 
@@ -32,7 +33,7 @@ _STEP_TOKENS, _STEP_SAMPLES = 512, 8
 
 
 @dataclass(kw_only=True)
-class HealConfig:
+class HealConfig(Settings):
     """Settings for `heal`.
 
     Args:
@@ -112,12 +113,12 @@ class Teacher:
         size = self.config.batch_size or (max(_STEP_TOKENS // longest, 1) if longest else _STEP_SAMPLES)
         self.training = make_batches(model, training, size)
 
-    def _predictions(self, batch: Batch, compute: Any) -> dict[str, Tensor]:
+    def _predictions(self, batch: Batch, compute: Any = None) -> dict[str, Tensor]:
         return self._cache.tensors(("teacher", self._key, batch.inputs), compute)
 
     def divergences(self, model: Any, batch: Batch) -> Tensor:
         """KL(teacher || model) at each position."""
-        taught, logits = self._predictions(batch, _lost), _logits(model, batch)
+        taught, logits = self._predictions(batch), _logits(model, batch)
         if list(logits.shape) != taught["shape"].tolist():
             raise PruningError(
                 f"The teacher's logits are {taught['shape'].tolist()}, and the model's {list(logits.shape)}. "
@@ -162,7 +163,3 @@ def _predict(model: Any, batch: Batch) -> dict[str, Tensor]:
     if log_p.isnan().any():
         raise PruningError("The teacher's predictions hold NaN. If it is in float16, try bfloat16.")
     return {"log_p": log_p, "classes": classes.int(), "shape": torch.tensor(logits.shape)}
-
-
-def _lost() -> dict[str, Tensor]:
-    raise PruningError("The teacher's predictions have been deleted from the cache. Start again.")

@@ -12,10 +12,10 @@ from hf_prune import (
     WandaConfig,
     apply_pruning,
     calibrate,
-    oneshot,
     pruning_report,
 )
 from hf_prune.calibration import blockwise
+from hf_prune.engine import oneshot
 from hf_prune.evaluation import Reference
 from hf_prune.runtime.paging import on_disk
 from tests import tiny

@@ -55,6 +55,34 @@ def test_chat_goes_through_the_template(tmp_path):
     assert read([chat]) == read(tmp_path / "chat.jsonl") == ["[user] Hi\n[assistant] Hello\n"]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"Messages": [{"Role": "User", "Content": "Hi"}, {"Role": "Assistant", "Content": "Hello"}]},
+    ],
+)
+def test_other_spellings_of_a_conversation_give_the_same_text(row, tmp_path):
+    rows = [row, dict.fromkeys(row), {key: [] for key in row}]
+    (tmp_path / "chat.jsonl").write_text("\n\n".join(map(json.dumps, rows)), encoding="utf-8-sig", newline="\r\n")
+    assert read(tmp_path / "chat.jsonl") == ["[user] Hi\n[assistant] Hello\n"]
+
+
+def test_a_conversation_that_the_template_refuses_is_shown(monkeypatch):
+    monkeypatch.setattr(TOKENIZER, "chat_template", "{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(PruningError, match=r"Roles must alternate.*Hi"):
+        read([[{"role": "user", "content": "Hi"}]])
+
+
+def test_named_columns_match_in_any_case_and_empty_rows_add_no_text(tmp_path):
+    (tmp_path / "a.csv").write_text("Question,Answer\n,\nWhy?,So.\n,\n")
+    assert read(TextSource(tmp_path / "a.csv", template="Q: {question} A: {ANSWER}")) == ["Q: Why? A: So.\n"]
+    assert read(TextSource(tmp_path / "a.csv", column="answer")) == ["So.\n"]
+    for options, message in (({"column": "anser"}, "Did you mean 'Answer'"), ({"template": "answer"}, "no column")):
+        with pytest.raises(PruningError, match=message):
+            read(TextSource(tmp_path / "a.csv", **options))
+
+
 def test_a_mix_is_shared_out_by_weight(tmp_path):
     for letter in "ab":
         (tmp_path / f"{letter}.txt").write_text(letter * 999)
@@ -81,7 +109,7 @@ def test_an_endless_stream_is_read_only_so_far():
         ("a.jsonl", b'{"question": "a", "answer": "b"}', "Cannot tell which column"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Cannot read"),
         ("a.jsonl", b'{"text": 5}', "Expected text"),
-        ("a.jsonl", b'{"messages": [{"from": "human", "value": "a"}]}', "'role' and 'content'"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "text": "a"}]}', "'role' and 'content'"),
         ("a.txt", "caf\xe9".encode("latin-1"), "utf-8"),
         ("a.txt", b" \n\n", "no text"),
         ("a.jsonl", b"", "it is empty"),

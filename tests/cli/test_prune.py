@@ -52,6 +52,17 @@ def test_heal_equals_the_python_api_and_is_on_the_card(command, tmp_path):
     assert str(tmp_path) not in (tmp_path / "out" / "config.json").read_text()
 
 
+def test_a_template_says_how_to_read_every_text(command, tmp_path):
+    rows = [{"prompt": f"Say {n}.", "completion": str(n)} for n in range(99)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    texts = [f"--{option}={tmp_path / 'pairs.jsonl'}" for option in ("calibration", "eval-text")]
+    assert (
+        main([*command, *texts, "--sparsity=0.5", "--text-template={prompt} {completion}", "--heal", "length=16"]) == 0
+    )
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "from pairs.jsonl" in card and "pairs.jsonl: **KL" in card and "distillation" in card
+
+
 def test_nothing_is_overwritten_unasked(command, tmp_path, capsys):
     assert main([*command, "--sparsity", "0.25"]) == 0
     first = (tmp_path / "out" / "model.safetensors").read_bytes()

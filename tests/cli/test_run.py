@@ -61,7 +61,7 @@ def run(recipe, data, output, *extra):
     ],
 )
 def test_each_recipe_runs_and_its_model_loads(recipe, extra, run_name, sparsity, data, tmp_path):
-    assert run(RECIPES / f"{recipe}.yaml", data, tmp_path, *(item.format(data=data) for item in extra)) == 0
+    assert run(recipe, data, tmp_path, *(item.format(data=data) for item in extra)) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results[run_name][0]["report"]["sparsity"] == pytest.approx(sparsity, abs=1e-3)
     model = transformers.AutoModel.from_pretrained(tmp_path / run_name / "seed-0")
@@ -78,9 +78,14 @@ def test_each_recipe_runs_and_its_model_loads(recipe, extra, run_name, sparsity,
         ("pruning.round=3", "Did you mean 'rounds'"),
         ("data.input=imag", "Did you mean 'image'"),
         ("data.input=sentence", "must hold images"),
-        ("data.path=nowhere", "Cannot read the split"),
+        ("data.path=nowhere", "no file or folder"),
         ("training.learning_rate='0.1'", "must be a number"),
-        ("seeds=3", "must be lists"),
+        ("data.flip='false'", "must be true or false"),
+        ("data.path=2024", "must be text"),
+        ("training.bf16='false'", "must be true or false"),
+        ("pruning.sparsity=25", "0.25 for 25%"),
+        ("pruning.target_modules=[conv_1]", "Did you mean 'conv1'"),
+        ("seeds=3", "must be a list"),
     ],
 )
 def test_a_faulty_recipe_is_named(extra, message, data, tmp_path, capsys):
@@ -89,14 +94,50 @@ def test_a_faulty_recipe_is_named(extra, message, data, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_recipe_cannot_run_code(data, tmp_path, capsys):
-    (tmp_path / "recipe.yaml").write_text("model: !!python/object/apply:os.getcwd []")
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("pruning: {sparsity: 0.5, sparsity: 0.9}", "'sparsity' is given twice"),
+        ("My recipe\nmodel: gpt2", "line 2"),
+        ("a: &a [1]\nb: [" + "*a, " * 31 + "]", "over 30 aliases"),
+        ("#" * 100_001, "over the limit"),
+    ],
+    ids=["code", "twice", "title", "aliases", "size"],
+)
+def test_a_recipe_is_small_and_plain_data(text, message, data, tmp_path, capsys):
+    (tmp_path / "recipe.yaml").write_text(text)
     assert run(tmp_path / "recipe.yaml", data, tmp_path / "out") == 1
-    assert "not valid YAML" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
+
+
+def test_a_misspelt_recipe_suggests_the_right_one(data, tmp_path, capsys):
+    assert run("lenet-lottery", data, tmp_path / "out") == 1
+    assert "Did you mean 'lenet_lottery'" in capsys.readouterr().err
+
+
+def test_a_recipe_and_its_data_as_a_spreadsheet_saves_them_give_the_clean_result(data, tmp_path):
+    windows = {"encoding": "utf-8-sig", "newline": "\r\n"}
+    for split in ("train", "validation"):
+        rows = [
+            f'"{row["sentence"]}",{row["label"]}'
+            for row in datasets.Dataset.from_parquet(str(data / f"{split}.parquet"))
+        ]
+        (tmp_path / f"{split}.csv").write_text("\n".join(["Sentence,LABEL", ",", *rows, "", ",", ""]), **windows)
+    recipe = "# Prüfung, 試験\n\n" + (RECIPES / "distilbert_sst2.yaml").read_text().replace("0.8", "80 %")
+    (tmp_path / "recipe.yaml").write_text(recipe, **windows)
+    assert run("distilbert_sst2", data, tmp_path / "clean", f"model={data}/model") == 0
+    assert (
+        run(tmp_path / "recipe.yaml", tmp_path, tmp_path / "messy", f"model={data}/model", "training.save_strategy=no")
+        == 0
+    )
+    clean, messy = ((tmp_path / name / "run/seed-0/model.safetensors").read_bytes() for name in ("clean", "messy"))
+    assert clean == messy
 
 
 def test_values_are_read_as_people_type_them():
     assert parse_yaml("[1e-4, 25%, '2:4', 2:4, 3]".encode("utf-8-sig"), "") == [1e-4, 0.25, "2:4", "2:4", 3]
+    assert parse_yaml("[.5E-3, 0.7 %, 010, '25%']", "") == [5e-4, 0.007, 10, "25%"]
 
 
 def test_augmentation_gives_shifted_and_flipped_copies():

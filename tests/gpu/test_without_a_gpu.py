@@ -10,7 +10,7 @@ import torch
 
 from hf_prune import GateConfig, MagnitudeConfig, PruningError, apply_pruning
 from hf_prune.runtime.semi_structured import to_semi_structured
-from hf_prune.runtime.stock import own_gate
+from hf_prune.runtime.stock import is_swiglu, own_gate
 from tests import tiny
 from tests.gpu import layers
 
@@ -29,9 +29,6 @@ def test_kernels_equal_the_reference_in_the_interpreter():
 
 
 def test_only_a_gate_that_equals_swiglu_is_fused():
-    pytest.importorskip("triton")
-    from hf_prune.runtime.gpu_experts import is_swiglu
-
     for activation in ("silu", "gelu"):
         experts = tiny.build("qwen3_moe", hidden_act=activation).model.layers[0].mlp.experts
         assert is_swiglu(own_gate(experts)) == (activation == "silu")

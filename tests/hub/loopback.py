@@ -24,7 +24,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.blobs, self.refuse_uploads = {}, {}, False
+        self.repos, self.blobs, self.refuse_uploads, self.cut_uploads = {}, {}, False, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -43,7 +43,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle_any(self):
         path = unquote(urlparse(self.path).path)
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        length = int(self.headers.get("Content-Length", 0))
+        if self.command == "PUT" and self.server.cut_uploads:
+            return self.rfile.read(length // 2)  # and the connection closes
+        self.body = self.rfile.read(length)
         if self.command == "POST" and "validate" not in path and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
         for pattern, action in _ROUTES.items():

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from hf_prune import FisherConfig, HeaprConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.methods import fisher, heapr
-from hf_prune.structures.find import routed_layers
+from hf_prune.structures.candidates import routed_layers
 from tests import tiny
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_prune import FisherConfig, GradualConfig, PruningError, RandomConfig, apply_pruning, calibrate, pruning_report
-from hf_prune.applying import apply_child_routing
+from hf_prune.engine.applying import apply_child_routing
 from hf_prune.methods import fisher
 from hf_prune.runtime.routes import ChildRouting
-from hf_prune.structures.find import routed_layers
+from hf_prune.structures.candidates import routed_layers
 from hf_prune.structures.routers import Routing
 from tests import families, tiny
 from tests.family_survey import assert_reloads

@@ -133,3 +133,24 @@ def test_a_very_sparse_checkpoint_takes_the_kernel_again(tmp_path, sparse_calls,
     assert isinstance(loaded.model.layers[0].mlp.up_proj, SparseLinear)
     torch.testing.assert_close(tiny.logits(loaded, 4), model(**tiny.inputs(model, 4, 7)).logits, atol=1e-4, rtol=1e-4)
     assert len(sparse_calls) == 7
+
+
+@given(
+    queries=st.integers(1, 9),
+    keys=st.integers(5, 90),
+    size=st.sampled_from([1, 8, 50]),
+    shared=st.sampled_from([1, 2]),
+    scale=st.sampled_from([None, 0.1, 20]),
+)
+def test_attention_that_skips_hidden_keys_equals_torchs(queries, keys, size, shared, scale):
+    torch.manual_seed(0)
+    shapes = [(1, 2 * shared, queries, size), (1, 2, keys, size), (1, 2, keys, size + 3)]
+    tensors, mask = [torch.randn(shape).bfloat16() for shape in shapes], torch.rand(1, 1, queries, keys) < 0.2
+    mask[..., 3] = True
+    options = {"attn_mask": mask, "scale": scale, "enable_gqa": True}
+    expected = functional.scaled_dot_product_attention(*(tensor.float() for tensor in tensors), **options)
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "_KERNEL_SIZE", 0), patch.setattr(matmul, "_VISIBLE_SHARE", 1)
+        torch.testing.assert_close(matmul._sparse_attention(*tensors, **options), expected.bfloat16())
+        mask[..., 0, :] = False
+        assert matmul._sparse_attention(*tensors, **options) is None

@@ -22,7 +22,7 @@ from hf_prune import (
 )
 from hf_prune.methods import reap
 from hf_prune.selection import removable_groups, select_experts
-from hf_prune.structures.find import routed_layers
+from hf_prune.structures.candidates import routed_layers
 from tests import families, tiny
 from tests.family_survey import assert_reloads, assert_same_choices
 from tests.methods.test_expert_scores import atoms, routed

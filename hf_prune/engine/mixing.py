@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from .config import PruningConfig
-from .errors import PruningError
+from ..config import PruningConfig
+from ..errors import PruningError
+from ..selection import select_experts
+from ..structures.counts import ExpertCounts
+from ..structures.experts import ExpertAtoms
+from ..structures.portable import describe
+from ..structures.whole import WholeExperts
 from .planning import Budget, Plan, Scorer
-from .selection import select_experts
-from .structures.counts import ExpertCounts
-from .structures.experts import ExpertAtoms
-from .structures.portable import describe
-from .structures.whole import WholeExperts
 
 #: A shape competes if its sparsity is no more than this further from the request than the nearest one's.
 _TOLERANCE = 0.015

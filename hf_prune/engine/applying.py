@@ -6,21 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from . import internals
-from .calibration.sources import is_hub_id
-from .calibration.statistics import fingerprint
-from .checkpoint.layout import extend_layout, read_layout
-from .checkpoint.record import new_record, original_experts, original_sizes, stored_name, write_record
-from .config import NEWEST_FORMAT, PruningConfig
-from .errors import PruningError
+from .. import internals
+from ..calibration.sources import is_hub_id
+from ..calibration.statistics import fingerprint
+from ..checkpoint.layout import extend_layout, read_layout
+from ..checkpoint.record import new_record, original_experts, original_sizes, stored_name, write_record
+from ..config import PruningConfig
+from ..errors import PruningError
+from ..formats import NEWEST_FORMAT
+from ..structures.candidates import routed_layers
+from ..structures.counts import ExpertCounts
+from ..structures.dense import DenseUnits
+from ..structures.experts import ExpertAtoms
+from ..structures.find import passed_over
+from ..structures.portable import describe, reconfigure
+from ..structures.routers import check_child_routing, route_to_children
+from ..structures.whole import WholeExperts
 from .planning import Budget, Plan
-from .structures.counts import ExpertCounts
-from .structures.dense import DenseUnits
-from .structures.experts import ExpertAtoms
-from .structures.find import passed_over, routed_layers
-from .structures.portable import describe, reconfigure
-from .structures.routers import check_child_routing, route_to_children
-from .structures.whole import WholeExperts
 
 
 def check_layout(model: nn.Module, targets: Sequence[Any], budget: Budget) -> None:

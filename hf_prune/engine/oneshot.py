@@ -8,28 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..cache import digest
+from ..calibration import coverage
+from ..calibration.batches import Batch, describe_batches, load_batches
+from ..calibration.blockwise import collect_by_block
+from ..calibration.collect import Sums, Wanted, collect, united
+from ..calibration.objective import add_decoder_inputs
+from ..calibration.statistics import Statistics, as_statistics, fingerprint
+from ..calibration.team import ALONE, Team
+from ..checkpoint.record import original_sizes, read_record
+from ..config import GRADIENT_STATISTICS, PruningConfig, method_of
+from ..interrupts import uninterrupted
+from ..runtime.offload import is_offloaded, take_over_offloaded
+from ..runtime.paging import return_freed_memory, stored_like
+from ..runtime.running import input_device, measuring
+from ..structures.base import Target
+from ..structures.experts import ExpertAtoms
+from ..structures.find import check_other_weights, find_targets
+from ..structures.refit import refit_input, refitted_weights
+from ..structures.whole import WholeExperts
 from .applying import apply_child_routing, apply_plan, check_layout, check_stock, note_pruning
-from .cache import digest
-from .calibration import coverage
-from .calibration.batches import Batch, describe_batches, load_batches
-from .calibration.blockwise import collect_by_block
-from .calibration.collect import Sums, Wanted, collect, united
-from .calibration.objective import add_decoder_inputs
-from .calibration.statistics import Statistics, as_statistics, fingerprint
-from .calibration.team import ALONE, Team
-from .checkpoint.record import original_sizes, read_record
-from .config import GRADIENT_STATISTICS, PruningConfig, method_of
-from .interrupts import uninterrupted
 from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method
-from .runtime.offload import is_offloaded, take_over_offloaded
-from .runtime.paging import return_freed_memory, stored_like
-from .runtime.running import input_device, measuring
-from .structures.base import Target
-from .structures.experts import ExpertAtoms
-from .structures.find import find_targets
-from .structures.refit import refit_input, refitted_weights
-from .structures.whole import WholeExperts
 
 
 class OneShot:
@@ -86,6 +86,7 @@ class OneShot:
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
+        check_other_weights(self.model, self.targets)
         batches = load_batches(self.model, self.config, self.calibration, self.tokenizer)
         with measuring(self.model):
             add_decoder_inputs(self.model, batches)

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from .checkpoint.record import read_record, recorded_targets, watch_state_loading
-from .structures.lora import mask_adapter
-from .structures.weights import WeightTarget
-from .structures.zeros import keep_zeros, release_zeros
+from ..checkpoint.record import read_record, recorded_targets, watch_state_loading
+from ..structures.lora import mask_adapter
+from ..structures.weights import WeightTarget
+from ..structures.zeros import keep_zeros, release_zeros
 
 
 def restore_masks(model: nn.Module) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .applying import apply_plan, check_layout, note_pruning
-from .checkpoint.layout import extend_layout
-from .checkpoint.record import (
+from ..checkpoint.layout import extend_layout
+from ..checkpoint.record import (
     SCHEDULE_PREFIX,
     new_record,
     original_sizes,
@@ -19,18 +18,19 @@ from .checkpoint.record import (
     recorded_targets,
     write_record,
 )
-from .config import PruningConfig, method_of
-from .errors import PruningError
-from .interrupts import uninterrupted
-from .methods import GateConfig, GradualConfig, IMPConfig
-from .methods.during_training import TrainingConfig
+from ..config import PruningConfig, method_of
+from ..errors import PruningError
+from ..interrupts import uninterrupted
+from ..methods import GateConfig, GradualConfig, IMPConfig
+from ..methods.during_training import TrainingConfig
+from ..runtime.offload import is_offloaded
+from ..structures.base import Target
+from ..structures.find import find_targets
+from ..structures.gates import Gate, gates_of
+from ..structures.listed import members_of
+from ..structures.zeros import release_zeros
+from .applying import apply_plan, check_layout, note_pruning
 from .planning import Budget, Plan, run_method
-from .runtime.offload import is_offloaded
-from .structures.base import Target
-from .structures.find import find_targets
-from .structures.gates import Gate, gates_of
-from .structures.listed import members_of
-from .structures.zeros import release_zeros
 
 _PENDING = "_hf_prune_pending"
 

@@ -1,0 +1,89 @@
+"""From a row of a table to its text."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..errors import PruningError, suggest
+from .sources import TextSource
+
+_USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
+#: ShareGPT's keys and roles, and those of chat templates.
+_KEYS, _ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
+
+
+def by_plain_name(columns: Iterable[Any]) -> dict[str, Any]:
+    """The columns, under their names in lower case and without spaces around them."""
+    return {str(column).strip().lower(): column for column in columns}
+
+
+def find_column(name: str, columns: Iterable[Any], owner: str) -> Any:
+    """The column of this name or, failing that, of this name in another letter case."""
+    columns = list(columns)
+    found = name if name in columns else by_plain_name(columns).get(name.strip().lower())
+    if found is None:
+        raise PruningError(f"{owner} has the columns {columns}, not {name!r}.{suggest(name, map(str, columns))}")
+    return found
+
+
+def row_text(row: Any, source: TextSource, tokenizer: Any) -> str:
+    """The text of a string, a conversation or a row that holds one. It is empty for an empty row."""
+    value = _read_row(row, source) if isinstance(row, Mapping) else row
+    if isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value):
+        value = _render_chat(value, source, tokenizer) if value else None
+    if value is not None and not isinstance(value, str):
+        raise PruningError(f"Expected text or chat messages in {source.label}, not {value!r:.80}.")
+    return value.replace("\r\n", "\n") if value and value.strip() else ""
+
+
+def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
+    def cell(column: str) -> Any:
+        value = row[find_column(column, row, source.label)]
+        return "" if value is None else value
+
+    if source.template is not None:
+        pieces = re.split(r"\{(\w+)\}", source.template)
+        if len(pieces) == 1:
+            raise PruningError(f"The template {source.template!r:.80} names no column, as '{{text}}' would.")
+        pieces[1::2] = cells = [str(cell(column)) for column in pieces[1::2]]
+        return "".join(pieces) if "".join(cells).strip() else None
+    if source.column is not None:
+        return cell(source.column)
+    by_name = by_plain_name(row)
+    if "role" in by_name:
+        raise PruningError(f"Each row of {source.label} is one chat message. Give a list of messages for each row.")
+    usual = [row[by_name[name]] for name in _USUAL_COLUMNS if name in by_name]
+    if usual:
+        return next((value for value in usual if value), None)
+    # A lone header with a separator in it is a table that was split on the wrong character, or a first line of text.
+    if len(row) == 1 and re.fullmatch(r"\w+", str(*by_name)):
+        return next(iter(row.values()))
+    raise PruningError(
+        f"Cannot tell which column of {source.label} holds the text: it has {list(row)}. Call one 'text', or give a "
+        "column or a template, by TextSource or by --text-column and --text-template. A CSV file needs commas, and "
+        "its header first."
+    )
+
+
+def _render_chat(messages: Sequence[Mapping[str, Any]], source: TextSource, tokenizer: Any) -> str:
+    from jinja2 import TemplateError
+
+    cleaned = [_clean_message(message, source) for message in messages]
+    if not getattr(tokenizer, "chat_template", None):
+        raise PruningError(f"{source.label} holds chat messages, and the tokenizer has no chat template.")
+    try:
+        return tokenizer.apply_chat_template(cleaned, tokenize=False)
+    except (TemplateError, TypeError) as error:
+        raise PruningError(
+            f"The model's chat template refuses a conversation in {source.label}: {error}. It is {cleaned!r:.200}"
+        ) from error
+
+
+def _clean_message(message: Mapping[str, Any], source: TextSource) -> dict[str, Any]:
+    """Arrow gives every message every key that any has, and templates take a key's presence for a value."""
+    given = {_KEYS.get(key.lower(), key.lower()): value for key, value in message.items() if value is not None}
+    has_content = any(_KEYS.get(key.lower(), key.lower()) in ("content", "tool_calls") for key in message)
+    if not (isinstance(given.get("role"), str) and has_content):
+        raise PruningError(f"Chat messages need 'role' and 'content'. One in {source.label} is {message!r:.200}.")
+    role = given["role"].lower()  # many templates leave out, in silence, a role that they do not know
+    return {"content": "", **given, "role": _ROLES.get(role, role)}

@@ -1,0 +1,26 @@
+"""Saving a model so that a failure leaves the earlier checkpoint, and a success leaves nothing of it."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..files import staged
+
+_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+
+
+def is_weights(name: str) -> bool:
+    """Whether `from_pretrained` might read a file of this name for its weights."""
+    return _WEIGHTS.fullmatch(name) is not None
+
+
+def save_whole(save: Callable[[Path], object], folder: str | os.PathLike[str]) -> None:
+    """transformers writes the config and deletes old shards first, and leaves an old single file to be loaded."""
+    outdated: list[Path] = []
+    with staged(folder, outdated) as staging:
+        save(staging)
+        if any(is_weights(file.name) for file in staging.iterdir()):  # not for an adapter, a variant or another rank
+            outdated += (
+                file for file in Path(folder).iterdir() if file.name.startswith("model") and is_weights(file.name)
+            )

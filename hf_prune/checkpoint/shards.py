@@ -1,0 +1,31 @@
+"""What a checkpoint's safetensors files hold, from their headers alone."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
+
+from ..errors import PruningError
+from ..internals import optional_file
+
+
+def weight_files(name: str) -> list[str]:
+    """The safetensors files of a model in a folder or on the Hub. It may have none."""
+    if single := optional_file(name, "model.safetensors"):
+        return [single]
+    index = optional_file(name, "model.safetensors.index.json")
+    shards = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
+    return [cached_file(name, file) for file in sorted(set(shards))]
+
+
+def saved_shapes(files: Sequence[str]) -> dict[str, list[int]]:
+    shapes = {}
+    for file in files:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.offset_keys()}
+        except (SafetensorError, OSError) as error:
+            raise PruningError(f"Cannot read {file}, which may be cut short: {error}") from error
+    return shapes

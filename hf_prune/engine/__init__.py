@@ -1,0 +1,1 @@
+"""The way from a config to a pruned model, which every method shares."""
