@@ -126,3 +126,15 @@ def test_the_attention_implementation_is_the_one_that_was_set():
     model = tiny.build("llama")
     model.set_attn_implementation("eager")
     assert internals.attention_implementation(model) == "eager"
+
+
+def test_a_file_that_a_model_lacks_is_none(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert internals.optional_file(str(tmp_path), "config.json") == str(tmp_path / "config.json")
+    assert internals.optional_file(str(tmp_path), "other.json") is None
+
+
+def test_a_task_file_is_read_without_importing_its_code(tmp_path):
+    (tmp_path / "base.yaml").write_text("task: mine\nprocess_docs: !function absent.prepare")
+    (tmp_path / "task.yaml").write_text("include: base.yaml\nnum_fewshot: 2")
+    assert internals.read_task_file(tmp_path / "task.yaml", False).items() >= {("task", "mine"), ("num_fewshot", 2)}
