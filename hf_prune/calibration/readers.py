@@ -17,6 +17,10 @@ _READERS: dict[str, tuple[str, dict[str, Any]]] = {
     ".tsv": ("from_csv", {**_TABLE, "sep": "\t"}),
     ".parquet": ("from_parquet", {}),
 }
+TABLE_HINT = (
+    "A .csv file needs commas, not semicolons, and a .tsv file tabs. Each needs UTF-8, its header first with no title "
+    "above it, and quotes around text with separators."
+)
 #: The folders of the local copies that are not named as their Hub data set is.
 _FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
 
@@ -56,7 +60,16 @@ def _without_blank_rows(table: Any, file: Path) -> Any:
     """Spreadsheets write rows of nothing but separators."""
     if _READERS.get(_ending(file), ("",))[0] != "from_csv":
         return table
-    return table.filter(lambda row: any(str(cell).strip() for cell in row.values()), keep_in_memory=True)
+
+    def is_filled(row: dict[str, Any]) -> bool:
+        cells = [str(cell) for cell in row.values()]
+        if _ending(file) == ".tsv" and (merged := [cell for cell in cells if "\t" in cell and "\n" in cell]):
+            raise PruningError(
+                f"In {file.name}, a quote at the start of a cell runs over other rows: {merged[0]!r:.80}"
+            )
+        return any(map(str.strip, cells))
+
+    return table.filter(is_filled, keep_in_memory=True)
 
 
 def read_path(path: Path) -> list[Any]:
@@ -79,6 +92,6 @@ def read_path(path: Path) -> list[Any]:
                 tables.append(getattr(datasets.Dataset, reader)(names, **options))
         except Exception as error:  # each reader has errors of its own
             cause = error.__cause__ or error if any(file.stat().st_size for file in files) else "it is empty."
-            hint = " It needs its header first, and quotes around text with separators." if reader == "from_csv" else ""
+            hint = f" {TABLE_HINT}" if reader == "from_csv" else ""
             raise PruningError(f"Cannot read {str(path)!r} as {ending}: {cause}{hint}") from error
     return tables

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import PruningError, suggest
+from .readers import TABLE_HINT
 from .sources import TextSource
 
 _USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
@@ -12,15 +13,19 @@ _USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content"
 _KEYS, _ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
 
 
+def _plain(name: Any) -> str:
+    return str(name).strip().lower()
+
+
 def by_plain_name(columns: Iterable[Any]) -> dict[str, Any]:
     """The columns, under their names in lower case and without spaces around them."""
-    return {str(column).strip().lower(): column for column in columns}
+    return {_plain(column): column for column in columns}
 
 
 def find_column(name: str, columns: Iterable[Any], owner: str) -> Any:
     """The column of this name or, failing that, of this name in another letter case."""
     columns = list(columns)
-    found = name if name in columns else by_plain_name(columns).get(name.strip().lower())
+    found = name if name in columns else by_plain_name(columns).get(_plain(name))
     if found is None:
         raise PruningError(f"{owner} has the columns {columns}, not {name!r}.{suggest(name, map(str, columns))}")
     return found
@@ -52,7 +57,7 @@ def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
     by_name = by_plain_name(row)
     if "role" in by_name:
         raise PruningError(f"Each row of {source.label} is one chat message. Give a list of messages for each row.")
-    usual = [row[by_name[name]] for name in _USUAL_COLUMNS if name in by_name]
+    usual = [row[column] for name in _USUAL_COLUMNS for column in row if _plain(column) == name]  # rows may differ
     if usual:
         return next((value for value in usual if value), None)
     # A lone header with a separator in it is a table that was split on the wrong character, or a first line of text.
@@ -60,8 +65,7 @@ def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
         return next(iter(row.values()))
     raise PruningError(
         f"Cannot tell which column of {source.label} holds the text: it has {list(row)}. Call one 'text', or give a "
-        "column or a template, by TextSource or by --text-column and --text-template. A CSV file needs commas, and "
-        "its header first."
+        f"column or a template, by TextSource or by --text-column and --text-template. {TABLE_HINT}"
     )
 
 
@@ -81,9 +85,9 @@ def _render_chat(messages: Sequence[Mapping[str, Any]], source: TextSource, toke
 
 def _clean_message(message: Mapping[str, Any], source: TextSource) -> dict[str, Any]:
     """Arrow gives every message every key that any has, and templates take a key's presence for a value."""
-    given = {_KEYS.get(key.lower(), key.lower()): value for key, value in message.items() if value is not None}
-    has_content = any(_KEYS.get(key.lower(), key.lower()) in ("content", "tool_calls") for key in message)
-    if not (isinstance(given.get("role"), str) and has_content):
+    given = {_KEYS.get(_plain(key), _plain(key)): value for key, value in message.items() if value is not None}
+    has_content = any(_KEYS.get(_plain(key), _plain(key)) in ("content", "tool_calls") for key in message)
+    role = _plain(given.get("role", ""))  # many templates leave out, in silence, a role that they do not know
+    if not (role and has_content):
         raise PruningError(f"Chat messages need 'role' and 'content'. One in {source.label} is {message!r:.200}.")
-    role = given["role"].lower()  # many templates leave out, in silence, a role that they do not know
     return {"content": "", **given, "role": _ROLES.get(role, role)}

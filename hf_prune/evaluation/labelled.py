@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
+from ..calibration.readers import TABLE_HINT
 from ..calibration.rows import by_plain_name
 from ..errors import PruningError, suggest
 
@@ -51,8 +52,7 @@ def _column(row: Mapping[str, Any], usual: Iterable[str], what: str) -> str:
         if name in by_name:
             return by_name[name]
     raise PruningError(
-        f"The labelled data has the columns {list(row)}. Call the {what} one of {list(usual)}. A CSV file needs "
-        "commas, and its header first."
+        f"The labelled data has the columns {list(row)}. Call the {what} one of {list(usual)}. {TABLE_HINT}"
     )
 
 

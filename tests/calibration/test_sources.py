@@ -7,6 +7,7 @@ import torch
 from hf_prune import FisherConfig, PruningError, TextSource, apply_pruning, calibrate
 from hf_prune.calibration.batches import load_batches
 from hf_prune.calibration.python_corpus import python_corpus
+from hf_prune.calibration.readers import read_splits
 from tests import tiny
 
 TEXTS = ["Première ligne, avec une virgule.", "第二行", "NA", "007"]
@@ -25,6 +26,7 @@ FILES = {
     "a [1].TXT": "\n\n".join(TEXTS) + "\n\n",
     "a.jsonl": "\n".join(json.dumps({"id": 1, "text": text}) for text in [*TEXTS, None, ""]) + "\n\n",
     "b.jsonl": "\n".join(json.dumps({"Body": text}, ensure_ascii=False) for text in TEXTS),
+    "c.jsonl": "\n".join(json.dumps({key: text}) for key, text in zip(["text", "Text"] * 2, TEXTS, strict=True)),
     "a.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "b.json": json.dumps(TEXTS),
     "a.csv": "id, Text\n" + "".join(f'1, "{text}"\n' for text in [*TEXTS, ""]),
@@ -68,6 +70,12 @@ def test_other_spellings_of_a_conversation_give_the_same_text(row, tmp_path):
     assert read(tmp_path / "chat.jsonl") == ["[user] Hi\n[assistant] Hello\n"]
 
 
+def test_a_stray_quote_does_not_merge_labelled_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\tlabel\n"Good\t1\nbad\t0\nso" fine\t1\n')
+    with pytest.raises(PruningError, match="runs over other rows"):
+        read_splits(tmp_path / "a.tsv")
+
+
 def test_a_conversation_that_the_template_refuses_is_shown(monkeypatch):
     monkeypatch.setattr(TOKENIZER, "chat_template", "{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(PruningError, match=r"Roles must alternate.*Hi"):
@@ -105,6 +113,7 @@ def test_an_endless_stream_is_read_only_so_far():
     ("name", "content", "message"),
     [
         ("a.csv", b"id;text\n1;hello\n", "needs commas"),
+        ("a.csv", b"id;text\n1;hello, you\n", "not semicolons"),
         ("a.csv", b"My texts\nid,text\n1,hello\n", "header first"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}', "Cannot tell which column"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Cannot read"),
