@@ -220,7 +220,8 @@ def register_method(name: str, config_class: type[PruningConfig], *, solves: boo
     """
     if not (isinstance(config_class, type) and issubclass(config_class, PruningConfig)):
         raise PruningError(f"A method's config must be a subclass of PruningConfig, not {config_class!r}.")
-    if "__dataclass_fields__" not in vars(config_class) and inspect.get_annotations(config_class):
+    has_fields = any("ClassVar" not in str(kind) for kind in inspect.get_annotations(config_class).values())
+    if has_fields and "__dataclass_fields__" not in vars(config_class):
         raise PruningError(f"{config_class.__name__} needs @dataclass(kw_only=True), or its fields would be ignored.")
     for statistic in config_class.statistics:
         check_choice(f"Each of {config_class.__name__}.statistics", statistic, STATISTICS)

@@ -38,7 +38,7 @@ def device_hooks(module: nn.Module) -> list[Any]:
 
 
 def attention_implementation(model: Any) -> str | None:
-    return model.config._attn_implementation
+    return model.config.get_text_config()._attn_implementation
 
 
 def current_forward(module: nn.Module) -> Callable[..., Any]:

@@ -33,8 +33,13 @@ _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pre
 @functools.wraps(_stock_save)
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
     given = dict(zip(("is_main_process", "state_dict", "push_to_hub"), args, strict=False)) | options
-    if not hasattr(model.config, KEY) or given.get("push_to_hub") or given.get("distributed_checkpoint"):
-        return _stock_save(model, save_directory, *args, **options)  # these two need the folder's own name
+    if (
+        not hasattr(model.config, KEY)
+        or given.get("push_to_hub")  # it names the repository after the folder
+        or given.get("distributed_checkpoint")
+        or any(hasattr(parameter, "device_mesh") for parameter in model.parameters())  # other ranks wait for the files
+    ):
+        return _stock_save(model, save_directory, *args, **options)
     return save_whole(lambda folder: _stock_save(model, os.fspath(folder), *args, **options), save_directory)
 
 

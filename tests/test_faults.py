@@ -144,11 +144,11 @@ def test_a_kill_while_saving_leaves_the_earlier_checkpoint(route, tmp_path):
 @pytest.mark.parametrize("sizes", [("1GB", "40KB"), ("40KB", "1GB"), ("20KB", "40KB")])
 def test_a_save_leaves_no_earlier_weights_to_be_loaded_and_all_other_files(sizes, tmp_path):
     pruned("masked", seed=1).save_pretrained(tmp_path / "used", max_shard_size=sizes[0])
-    (tmp_path / "used" / "model.notes.txt").write_text("mine")
+    (tmp_path / "used" / "model.bin").write_text("mine")
     model = pruned("masked")
     for folder in ("used", "fresh"):
         model.save_pretrained(tmp_path / folder, max_shard_size=sizes[1])
-    assert {*os.listdir(tmp_path / "used")} == {*os.listdir(tmp_path / "fresh"), "model.notes.txt"}
+    assert {*os.listdir(tmp_path / "used")} == {*os.listdir(tmp_path / "fresh"), "model.bin"}
     assert tiny.same_state(tiny.load("qwen3_moe", tmp_path / "used"), model.state_dict())
 
 
@@ -239,10 +239,11 @@ def _cut_a_shard(folder, config):
         (lambda folder, config: config.update(moe_intermediate_size=8), "config"),
         (lambda folder, config: config.update(moe_intermediate_size=10**9), "config"),
         (lambda folder, config: config.update(num_experts=10**9, num_local_experts=10**9), "config"),
+        (lambda folder, config: config.update(num_hidden_layers=10**6), "layers"),
         (lambda folder, config: config.update(vocab_size=10**9), "config"),
         (lambda folder, config: config["hf_prune"].update(format_version=99), "upgrade hf_prune"),
     ],
-    ids=["cut", "missing", "narrow", "wide", "many", "vocabulary", "newer"],
+    ids=["cut", "missing", "narrow", "wide", "many", "deep", "vocabulary", "newer"],
 )
 def test_a_damaged_checkpoint_is_refused_by_its_cause(layout, damage, message, tmp_path, capsys):
     pruned(layout).save_pretrained(tmp_path, max_shard_size="40KB")

@@ -1,22 +1,19 @@
 """Reading files and folders as tables."""
 
 import glob
+import io
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..errors import PruningError
+from ..errors import PruningError, suggest
 
-_TABLE = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
-#: For each file ending, the method of `datasets.Dataset` that reads it, and its options.
-_READERS: dict[str, tuple[str, dict[str, Any]]] = {
-    **dict.fromkeys((".txt", ".md", ".rst", ".py"), ("from_text", {"encoding": "utf-8-sig", "keep_linebreaks": True})),
-    **dict.fromkeys((".json", ".jsonl"), ("from_json", {})),
-    ".csv": ("from_csv", _TABLE),
-    ".tsv": ("from_csv", {**_TABLE, "sep": "\t"}),
-    ".parquet": ("from_parquet", {}),
-}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_PLAIN_TEXT = (".txt", ".md", ".rst", ".py")
+#: Of two files for one split, that of the earlier ending counts.
+_ENDINGS = (".parquet", ".jsonl", ".json", *_SEPARATORS, *_PLAIN_TEXT)
 TABLE_HINT = (
     "A .csv file needs commas, not semicolons, and a .tsv file tabs. Each needs UTF-8, its header first with no title "
     "above it, and quotes around text with separators."
@@ -25,12 +22,20 @@ TABLE_HINT = (
 _FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
 
 
+def _uncompressed(path: Path) -> Path:
+    return Path(path.stem if path.suffix.lower() in (".gz", ".zst") else path.name)
+
+
 def _ending(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    return _uncompressed(path).suffix.lower()
 
 
 def is_data_file(path: Path) -> bool:
-    return _ending(path) in _READERS
+    return _ending(path) in _ENDINGS
+
+
+def is_plain_text(path: Path) -> bool:
+    return _ending(path) in _PLAIN_TEXT
 
 
 def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
@@ -43,36 +48,27 @@ def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
 
 
 def split_files(folder: Path) -> dict[str, Path]:
-    files = (file for file in sorted(folder.iterdir()) if is_data_file(file) and _ending(file) != ".md")
-    return {file.name.partition(".")[0]: file for file in files}
+    """The data files in a folder, by their names without the ending."""
+    files = [file for file in sorted(folder.iterdir()) if is_data_file(file) and not file.name.startswith(".")]
+    files.sort(key=lambda file: _ENDINGS.index(_ending(file)), reverse=True)
+    return {_uncompressed(file).stem: file for file in files if _ending(file) != ".md"}
 
 
-def read_splits(data: str | os.PathLike[str]) -> dict[str, Any]:
-    """The tables in a folder, each under its file's name, or one file as the split "test"."""
+def read_splits(data: str | os.PathLike[str], only: Collection[str] | None = None) -> dict[str, Any]:
+    """The tables in a folder, or `only` some, each under its file's name; or one file as the split "test"."""
     path = Path(data).expanduser()
     if not path.exists():
         raise PruningError(f"There is no file or folder {str(path)!r}.")
-    files = split_files(path) if path.is_dir() else {"test": path}
-    return {split: _without_blank_rows(read_path(file)[0], file) for split, file in files.items()}
+    files = {s: f for s, f in split_files(path).items() if not is_plain_text(f)} if path.is_dir() else {"test": path}
+    if missing := [split for split in only or () if split not in files]:
+        raise PruningError(
+            f"{str(path)!r} has the splits {list(files)}, not {missing[0]!r}.{suggest(missing[0], files)}"
+        )
+    return {split: read_path(files[split], numbers=True)[0] for split in only or files}
 
 
-def _without_blank_rows(table: Any, file: Path) -> Any:
-    """Spreadsheets write rows of nothing but separators."""
-    if _READERS.get(_ending(file), ("",))[0] != "from_csv":
-        return table
-
-    def is_filled(row: dict[str, Any]) -> bool:
-        cells = [str(cell) for cell in row.values()]
-        if _ending(file) == ".tsv" and (merged := [cell for cell in cells if "\t" in cell and "\n" in cell]):
-            raise PruningError(
-                f"In {file.name}, a quote at the start of a cell runs over other rows: {merged[0]!r:.80}"
-            )
-        return any(map(str.strip, cells))
-
-    return table.filter(is_filled, keep_in_memory=True)
-
-
-def read_path(path: Path) -> list[Any]:
+def read_path(path: Path, numbers: bool = False) -> list[Any]:
+    """A table for each kind of file. The cells of a CSV file are text, unless `numbers` is set."""
     import datasets
 
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
@@ -80,18 +76,40 @@ def read_path(path: Path) -> list[Any]:
     inside = (file for file in sorted(path.rglob("*")) if not any(p[0] == "." for p in file.relative_to(path).parts))
     files = [file for file in (inside if path.is_dir() else [path]) if file.is_file() and is_data_file(file)]
     if not files:
-        raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_READERS)}.")
+        raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_ENDINGS)}.")
     tables = []
     for ending in dict.fromkeys(map(_ending, files)):
-        reader, options = _READERS[ending]
-        names = [glob.escape(str(file.resolve())) for file in files if _ending(file) == ending]
         try:
-            with warnings.catch_warnings():
-                # pandas only warns when a row has more cells than the header, and drops the rest of its text.
-                warnings.filterwarnings("error", "Length of header")
-                tables.append(getattr(datasets.Dataset, reader)(names, **options))
+            tables.append(_read([file for file in files if _ending(file) == ending], ending, numbers))
         except Exception as error:  # each reader has errors of its own
             cause = error.__cause__ or error if any(file.stat().st_size for file in files) else "it is empty."
-            hint = f" {TABLE_HINT}" if reader == "from_csv" else ""
+            hint = f" {TABLE_HINT}" if ending in _SEPARATORS else ""
             raise PruningError(f"Cannot read {str(path)!r} as {ending}: {cause}{hint}") from error
     return tables
+
+
+def _read(files: list[Path], ending: str, numbers: bool) -> Any:
+    from datasets import Dataset
+
+    if ending in _SEPARATORS:
+        return Dataset.from_pandas(_read_cells(files, _SEPARATORS[ending], numbers), preserve_index=False)
+    names = [glob.escape(str(file.resolve())) for file in files]
+    if ending in _PLAIN_TEXT:
+        return Dataset.from_text(names, encoding="utf-8-sig", keep_linebreaks=True)
+    return (Dataset.from_parquet if ending == ".parquet" else Dataset.from_json)(names)
+
+
+def _read_cells(files: list[Path], separator: str, numbers: bool) -> Any:
+    """Types are found last, for a spreadsheet's rows of nothing but separators would make every column text."""
+    import pandas
+
+    options: Any = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
+    with warnings.catch_warnings():
+        # pandas only warns when a row has more cells than the header, and drops the rest of its text.
+        warnings.filterwarnings("error", "Length of header")
+        cells = pandas.concat(pandas.read_csv(file, sep=separator, dtype=str, **options) for file in files).fillna("")
+    cells = cells[cells.ne("").any(axis=1)]
+    for cell in cells.to_numpy().flat if separator == "\t" else ():
+        if "\t" in cell and "\n" in cell:
+            raise ValueError(f"a quote at the start of a cell runs over other rows: {cell!r:.80}.")
+    return pandas.read_csv(io.StringIO(cells.to_csv(index=False)), low_memory=False, **options) if numbers else cells

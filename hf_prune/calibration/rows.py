@@ -11,10 +11,16 @@ from .sources import TextSource
 _USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
 #: ShareGPT's keys and roles, and those of chat templates.
 _KEYS, _ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def _plain(name: Any) -> str:
     return str(name).strip().lower()
+
+
+def _spellings(name: str, columns: Iterable[Any]) -> list[Any]:
+    """The rows of one file may differ in a key's letter case."""
+    return [column for column in columns if _plain(column) == _plain(name)]
 
 
 def by_plain_name(columns: Iterable[Any]) -> dict[str, Any]:
@@ -43,8 +49,8 @@ def row_text(row: Any, source: TextSource, tokenizer: Any) -> str:
 
 def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
     def cell(column: str) -> Any:
-        value = row[find_column(column, row, source.label)]
-        return "" if value is None else value
+        names = [find_column(column, row, source.label), *_spellings(column, row)]
+        return next((row[name] for name in names if row[name] is not None), "")
 
     if source.template is not None:
         pieces = re.split(r"\{(\w+)\}", source.template)
@@ -57,11 +63,11 @@ def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
     by_name = by_plain_name(row)
     if "role" in by_name:
         raise PruningError(f"Each row of {source.label} is one chat message. Give a list of messages for each row.")
-    usual = [row[column] for name in _USUAL_COLUMNS for column in row if _plain(column) == name]  # rows may differ
+    usual = [row[column] for name in _USUAL_COLUMNS for column in _spellings(name, row)]
     if usual:
         return next((value for value in usual if value), None)
     # A lone header with a separator in it is a table that was split on the wrong character, or a first line of text.
-    if len(row) == 1 and re.fullmatch(r"\w+", str(*by_name)):
+    if len(row) == 1 and f"_{str(*by_name)}".replace("-", "_").isidentifier():
         return next(iter(row.values()))
     raise PruningError(
         f"Cannot tell which column of {source.label} holds the text: it has {list(row)}. Call one 'text', or give a "
@@ -76,18 +82,28 @@ def _render_chat(messages: Sequence[Mapping[str, Any]], source: TextSource, toke
     if not getattr(tokenizer, "chat_template", None):
         raise PruningError(f"{source.label} holds chat messages, and the tokenizer has no chat template.")
     try:
-        return tokenizer.apply_chat_template(cleaned, tokenize=False)
+        text = tokenizer.apply_chat_template(cleaned, tokenize=False)
     except (TemplateError, TypeError) as error:
         raise PruningError(
             f"The model's chat template refuses a conversation in {source.label}: {error}. It is {cleaned!r:.200}"
         ) from error
+    for message in cleaned:
+        if (
+            message["role"] not in _USUAL_ROLES
+            and isinstance(said := message["content"], str)
+            and said.strip() not in text
+        ):
+            raise PruningError(
+                f"The model's chat template leaves out the role {message['role']!r}, which {source.label} has."
+            )
+    return text
 
 
 def _clean_message(message: Mapping[str, Any], source: TextSource) -> dict[str, Any]:
     """Arrow gives every message every key that any has, and templates take a key's presence for a value."""
-    given = {_KEYS.get(_plain(key), _plain(key)): value for key, value in message.items() if value is not None}
-    has_content = any(_KEYS.get(_plain(key), _plain(key)) in ("content", "tool_calls") for key in message)
-    role = _plain(given.get("role", ""))  # many templates leave out, in silence, a role that they do not know
-    if not (role and has_content):
+    given = {_plain(key): value for key, value in message.items() if value is not None}
+    given = {key if "role" in given else _KEYS.get(key, key): value for key, value in given.items()}
+    role = _plain(given.get("role", ""))
+    if not (role and by_plain_name(message).keys() & {"content", "value", "tool_calls", "function_call"}):
         raise PruningError(f"Chat messages need 'role' and 'content'. One in {source.label} is {message!r:.200}.")
     return {"content": "", **given, "role": _ROLES.get(role, role)}

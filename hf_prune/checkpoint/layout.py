@@ -28,6 +28,7 @@ from .record import recorded_targets, stored_name
 NAME = "hf_prune"
 #: The most fused experts in a layer, and the most atoms in one.
 _LONGEST_SIDE = 1 << 20
+_MOST_LAYERS = 10_000
 
 
 class CompactLayout(QuantizationConfigMixin):
@@ -142,6 +143,13 @@ def apply_layout(model: nn.Module, layout: CompactLayout) -> None:
         for target, _ in recorded_targets(model):
             if (key := stored_name(model, target.name)) in layout.gates:
                 Gate(target, layout.gates[key])
+
+
+def check_depth(config: Any) -> None:
+    """Even without storage, a model takes time and memory to build for each layer."""
+    depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
+    if isinstance(depth, int) and depth > _MOST_LAYERS:
+        raise PruningError(f"The config asks for {depth:,} layers, over the limit of {_MOST_LAYERS:,}.")
 
 
 def _check_sane_shapes(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from .. import internals
 from ..errors import PruningError
 from ..structures.zeros import keep_zeros
 from . import bitmask
-from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, prepare_for_saving
+from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, check_depth, prepare_for_saving
 from .record import read_record, stored_name, watch_state_loading
 from .shards import saved_shapes
 
@@ -23,6 +23,7 @@ class CompactLoader(HfQuantizer):
         return True
 
     def update_attn_implementation(self, config: Any) -> Any:
+        check_depth(config)
         internals.drop_experts_implementation(config, NAME)
         return config
 

@@ -18,6 +18,7 @@ from ..errors import PruningError
 from ..files import default_folder
 from ..internals import optional_file
 from ..runtime.offload import take_over_offloaded
+from .layout import check_depth
 from .shards import saved_shapes, weight_files
 
 #: A config may ask for this many times the stored values, so that a missing head is named as such.
@@ -44,12 +45,19 @@ def load_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def load_model(name: str, **options: Any) -> Any:
-    """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning."""
+def load_model(name: str, head: Any = None, **options: Any) -> Any:
+    """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning.
+
+    `head` is an Auto class to load it with. Then the head's own tensors may be new.
+    """
     with _loading(name):
         _check_size(name, config := load_config(name))
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that `_whole` can name them
-        return _whole(name, *_model_class(config).from_pretrained(name, **options))
+        model, info = (head or _model_class(config)).from_pretrained(name, trust_remote_code=False, **options)
+        if head:
+            body = f"{model.base_model_prefix}."
+            info["missing_keys"] = [key for key in info["missing_keys"] if key.startswith(body) and "pooler" not in key]
+        return _whole(name, model, info)
 
 
 def load_on_disk(
@@ -99,6 +107,7 @@ class _Unread:
 
 def _check_size(name: str, config: Any) -> None:
     """transformers would allocate whatever the config asks for before it saw that the files disagree."""
+    check_depth(config)
     files = weight_files(name)
     if not files or getattr(config, "quantization_config", None):  # our loader checks its own, and others pack tensors
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..files import staged
 
-_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
 def is_weights(name: str) -> bool:
@@ -22,5 +22,5 @@ def save_whole(save: Callable[[Path], object], folder: str | os.PathLike[str]) -
         save(staging)
         if any(is_weights(file.name) for file in staging.iterdir()):  # not for an adapter, a variant or another rank
             outdated += (
-                file for file in Path(folder).iterdir() if file.name.startswith("model") and is_weights(file.name)
+                file for file in Path(folder).iterdir() if ".safetensors" in file.name and is_weights(file.name)
             )

@@ -21,7 +21,7 @@ def weight_files(name: str) -> list[str]:
 
 
 def saved_shapes(files: Sequence[str]) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in files:
         try:
             with safe_open(file, framework="pt") as tensors:

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from ..api import apply_pruning
+from ..checkpoint.pretrained import load_model
 from ..checkpoint.record import read_record
 from ..errors import PruningError
 from ..evaluation import Baseline, Evaluation
@@ -39,10 +40,9 @@ def _accuracy(prediction: Any) -> dict[str, float]:
 
 def _build_model(description: Any, classes: int) -> Any:
     """A pretrained text classifier by name, or a fresh image classifier from its config."""
+    if isinstance(description, str):
+        return load_model(description, transformers.AutoModelForSequenceClassification, num_labels=classes)
     try:
-        if isinstance(description, str):
-            options = {"num_labels": classes, "trust_remote_code": False}
-            return transformers.AutoModelForSequenceClassification.from_pretrained(description, **options)
         config = transformers.AutoConfig.for_model(**{"num_labels": classes, **description})
         return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
     except (TypeError, ValueError, RuntimeError) as error:

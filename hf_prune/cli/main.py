@@ -5,6 +5,8 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
+from safetensors import SafetensorError
+
 from .. import __version__
 from ..errors import PruningError
 from . import eval, inspect, prune, push, run, sweep
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _import_methods()
     try:
         args.run(args)
-    except (PruningError, OSError) as error:
+    except (PruningError, OSError, SafetensorError) as error:
         print(f"hf-prune: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

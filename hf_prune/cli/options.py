@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..calibration.readers import read_splits
+from ..calibration.readers import is_plain_text, read_splits
 from ..calibration.sources import TextSource, is_hub_id, located, open_tables
 from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
 from ..checks import check_keys
-from ..errors import PruningError, suggest
+from ..errors import PruningError
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from .values import parse_yaml, setting
@@ -73,16 +73,17 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
     columns = parser.add_mutually_exclusive_group()
-    columns.add_argument("--text-column", metavar="NAME", help="of the calibration and evaluation texts")
+    columns.add_argument("--text-column", metavar="NAME", help="of each table of texts")
     columns.add_argument("--text-template", metavar="TEXT", help='joins their columns, as in "{prompt} {completion}"')
     add_resources(parser)
 
 
-def text_from(name: str | None, args: argparse.Namespace, split: str | None = None) -> Any:
-    """The name as it is or, if options say how to read it, as a source."""
+def text_from(name: Any, args: argparse.Namespace, split: str | None = None) -> Any:
+    """The name as it is or, if it may be a table's and options say how to read that, as a source."""
     options = {"column": args.text_column, "template": args.text_template, "split": split}
     given: Any = {key: value for key, value in options.items() if value is not None}
-    return TextSource(name, **given) if given and name is not None and not names_statistics(name) else name
+    may_be_table = isinstance(name, str) and not (names_statistics(name) or is_plain_text(Path(name)))
+    return TextSource(name, **given) if given and may_be_table else name
 
 
 def add_resources(parser: argparse.ArgumentParser) -> None:
@@ -131,10 +132,8 @@ def _labelled(data: str, split: str, local_data: str | None) -> dict[str, Any]:
             "labelled": open_tables(located(TextSource(data, split=split), local_data))[0],
             "labelled_name": f"{data} {split}",
         }
-    splits = read_splits(data)
-    if Path(data).expanduser().is_dir() and split not in splits:
-        raise PruningError(f"{data!r} has the splits {list(splits)}, not {split!r}.{suggest(split, splits)}")
-    return {"labelled": splits.get(split, splits.get("test")), "labelled_name": Path(data).resolve().name}
+    [table] = read_splits(data, [split] if Path(data).expanduser().is_dir() else None).values()
+    return {"labelled": table, "labelled_name": Path(data).resolve().name}
 
 
 def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> Any:

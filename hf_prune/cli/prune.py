@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     check_one_shot(config)
     evaluation = options.evaluation_from(args, config.calibration_length)
     calibration = options.text_from(args.calibration, args)
-    healing = None if args.heal is None else read_healing(dict(args.heal), calibration, args.local_data)
+    settings = {key: options.text_from(given, args) if key == "data" else given for key, given in args.heal or ()}
+    healing = None if args.heal is None else read_healing(settings, calibration, args.local_data)
     measures, shared = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
     if shared and (measures or healing):
         raise PruningError(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..calibration.readers import read_splits
 from ..calibration.rows import find_column
-from ..errors import PruningError, suggest
-from ..evaluation.labelled import class_numbers
+from ..errors import PruningError
+from ..evaluation.labelled import checked_texts, class_numbers
 from .recipe import Data
 
 
@@ -80,9 +80,7 @@ def load_splits(data: Data, tokenizer: Any) -> Splits:
         from transformers import DataCollatorWithPadding
 
         def encode(split: Any, split_labels: Tensor, rows: Any) -> list[dict[str, Any]]:
-            texts = split.with_format("arrow")[data.input].to_pylist()
-            if not all(isinstance(text, str) for text in texts):
-                raise PruningError(f"The column {data.input!r} must hold text in every row, for this model.")
+            texts = checked_texts(split.with_format("arrow")[data.input].to_pylist(), data.input)
             ids = tokenizer([texts[row] for row in rows], truncation=True)["input_ids"] if len(rows) else []
             return [{"input_ids": x, "labels": int(split_labels[row])} for x, row in zip(ids, rows, strict=True)]
 
@@ -115,13 +113,13 @@ def _image_processor(mean: Tensor, std: Tensor) -> Any:
 def _read(data: Data) -> list[Any]:
     """The training and the test split, each with its two columns under the recipe's names for them."""
     names = data.train_split, data.test_split
-    splits = {name: _download(data.name, name) for name in names} if data.path is None else read_splits(data.path)
+    splits = (
+        {name: _download(data.name, name) for name in names} if data.path is None else read_splits(data.path, names)
+    )
     tables = []
     for name in names:
-        if name not in splits or not len(splits[name]):
-            raise PruningError(
-                f"{data.path or data.name} has no rows of the split {name!r}.{suggest(name, splits.keys() - {name})}"
-            )
+        if not len(splits[name]):
+            raise PruningError(f"The split {name!r} of {data.path or data.name} has no rows.")
         columns = {
             find_column(c, splits[name].column_names, f"The split {name!r}"): c for c in (data.input, data.label)
         }

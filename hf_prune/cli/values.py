@@ -13,7 +13,7 @@ _MOST_BYTES = 100_000
 _MOST_ALIASES = 30
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 #: YAML 1.1 reads `2:4` as 124, `010` as 8, and `1e-4` and `25%` as text.
-_SCALARS = {
+_SCALARS: dict[str, tuple[str, Any]] = {
     "!pattern": (r"\d+:\d+", str),
     "!decimal": (r"0\d+", int),
     "!scientific": (rf"-?{_NUMBER}[eE][-+]?\d+", float),
@@ -47,6 +47,13 @@ for _tag in _SCALARS:
     _Loader.add_constructor(_tag, _construct)
 
 
+def _unshared(value: Any) -> Any:
+    """A copy in which an override of one alias cannot reach the others."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value
+
+
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     """Parse plain data. Nothing in it can run code."""
     if len(text) > _MOST_BYTES:
@@ -54,7 +61,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
             raise yaml.YAMLError(f"it has over {_MOST_ALIASES} aliases")
-        return yaml.load(text, _Loader)
+        return _unshared(yaml.load(text, _Loader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PruningError(f"{origin} is not valid YAML: {error}") from error
 

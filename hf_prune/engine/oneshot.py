@@ -24,7 +24,7 @@ from ..runtime.paging import return_freed_memory, stored_like
 from ..runtime.running import input_device, measuring
 from ..structures.base import Target
 from ..structures.experts import ExpertAtoms
-from ..structures.find import check_other_weights, find_targets
+from ..structures.find import find_targets
 from ..structures.refit import refit_input, refitted_weights
 from ..structures.whole import WholeExperts
 from .applying import apply_child_routing, apply_plan, check_layout, check_stock, note_pruning
@@ -86,7 +86,6 @@ class OneShot:
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
-        check_other_weights(self.model, self.targets)
         batches = load_batches(self.model, self.config, self.calibration, self.tokenizer)
         with measuring(self.model):
             add_decoder_inputs(self.model, batches)

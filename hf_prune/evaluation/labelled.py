@@ -89,13 +89,16 @@ def _padding_tokenizer(model: Any, processor: Any) -> Any:
 
 
 def _tokenize(model: Any, processor: Any, rows: list[Mapping[str, Any]], columns: list[str]) -> Mapping[str, Any]:
-    for column in columns:
-        if not all(isinstance(row[column], str) for row in rows):
-            raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
+    texts = [checked_texts([row[column] for row in rows], column) for column in columns]
     tokenizer = _padding_tokenizer(model, processor)
-    texts = ([row[column].replace("\r\n", "\n") for row in rows] for column in columns)
     length = min(context_length(model), tokenizer.model_max_length)
     return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
+
+
+def checked_texts(cells: list[Any], column: str) -> list[str]:
+    if not all(isinstance(cell, str) for cell in cells):
+        raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
+    return [cell.replace("\r\n", "\n") for cell in cells]
 
 
 def class_numbers(labels: Any, names: Mapping[str, int]) -> Tensor:

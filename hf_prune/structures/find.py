@@ -41,11 +41,12 @@ def find_targets(model: nn.Module, config: PruningConfig) -> list[Any]:
     for target in targets:
         if problem := _problem(target, config, shared):
             raise PruningError(f"Cannot prune {target.name}: {problem}. exclude_modules can spare it.")
+    _check_other_weights(model, targets)
     return targets
 
 
-def check_other_weights(model: nn.Module, targets: Sequence[Target]) -> None:
-    """A NaN outside the targets, which `find_targets` has checked, would spoil a whole calibration too."""
+def _check_other_weights(model: nn.Module, targets: Sequence[Target]) -> None:
+    """A NaN outside the targets would spoil a whole calibration, and the pruned model, too."""
     checked = {id(slot.tensor) for target in targets for slot in target.slots()}
     for name, tensor in model.named_parameters():
         is_readable = type(tensor) is nn.Parameter and tensor.is_floating_point() and not tensor.is_meta

@@ -70,6 +70,27 @@ def test_other_spellings_of_a_conversation_give_the_same_text(row, tmp_path):
     assert read(tmp_path / "chat.jsonl") == ["[user] Hi\n[assistant] Hello\n"]
 
 
+def test_blank_rows_change_no_type_and_only_a_splits_own_file_is_read(tmp_path):
+    (tmp_path / "train.csv").write_text("id,text,label\n" + "1,007,0\n" * 10_001 + ",,\n")
+    for name in ("train.v2.csv", "._train.csv", "train.txt"):
+        (tmp_path / name).write_text("")
+    table = read_splits(tmp_path, ["train"])["train"]
+    assert (len(table), table[-1]["label"]) == (10_001, 0)
+    assert read(tmp_path / "train.csv", 1, 8) == ["007\n007\n"]
+
+
+def test_a_named_column_is_read_in_each_rows_spelling():
+    rows = [{"body": "a", "Body": None}, {"body": None, "Body": "b"}]
+    assert read(TextSource(rows, column="body")) == ["a\nb\n"]
+
+
+def test_a_message_keeps_its_own_role_and_none_is_lost_in_silence(monkeypatch):
+    assert read([[{"role": "user", "content": "Hi", "from": "a", "value": "b"}]]) == ["[user] Hi\n"]
+    monkeypatch.setattr(TOKENIZER, "chat_template", "{% for m in messages if m.role == 'user' %}{{ m }}{% endfor %}")
+    with pytest.raises(PruningError, match="leaves out the role 'bot'"):
+        read([[{"role": "user", "content": "Hi"}, {"role": "bot", "content": "Hello"}]])
+
+
 def test_a_stray_quote_does_not_merge_labelled_rows(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Good\t1\nbad\t0\nso" fine\t1\n')
     with pytest.raises(PruningError, match="runs over other rows"):

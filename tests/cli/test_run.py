@@ -111,6 +111,20 @@ def test_a_recipe_is_small_and_plain_data(text, message, data, tmp_path, capsys)
     assert message in capsys.readouterr().err
 
 
+def test_an_override_reaches_one_alias_alone():
+    recipe = parse_yaml("{a: &shared {limit: 1}, b: *shared}", "")
+    recipe["b"]["limit"] = 2
+    assert recipe["a"] == {"limit": 1}
+
+
+def test_a_recipe_trains_no_model_that_lacks_a_tensor(data, tmp_path, capsys):
+    model = tiny.build("distilbert")
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "0.ffn.lin1" not in k})
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert run("distilbert_sst2", data, tmp_path / "out", f"model={tmp_path}") == 1
+    assert "lacks tensors" in capsys.readouterr().err
+
+
 def test_a_misspelt_recipe_suggests_the_right_one(data, tmp_path, capsys):
     assert run("lenet-lottery", data, tmp_path / "out") == 1
     assert "Did you mean 'lenet_lottery'" in capsys.readouterr().err
