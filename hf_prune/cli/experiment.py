@@ -18,6 +18,7 @@ from ..evaluation import Baseline, Evaluation
 from ..hub import write_card
 from ..methods import IMPConfig
 from ..report import pruning_report
+from ..structures.find import find_targets
 from ..training import PruningCallback, control_ticket
 from .pretrained_run import run_sweep
 from .recipe import Experiment
@@ -47,6 +48,12 @@ def _build_model(description: Any, classes: int) -> Any:
         return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PruningError(f"Cannot build the model {description!r}: {error!s:.300}") from error
+
+
+def check_targets(experiment: Experiment, splits: Splits) -> None:
+    """Refuse a misspelt module now, and not after the runs before this one have trained."""
+    if experiment.pruning:
+        find_targets(_build_model(experiment.model, splits.classes), experiment.pruning)
 
 
 def _train(

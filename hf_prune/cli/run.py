@@ -16,7 +16,7 @@ from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
 from ..tables import format_table, markdown_table
 from . import options
-from .experiment import run_experiment
+from .experiment import check_targets, run_experiment
 from .pretrained_run import run_pretrained
 from .recipe import Experiment, read_recipe
 from .recipe_data import Splits, load_splits
@@ -68,6 +68,9 @@ def _results(
         if key not in loaded:
             tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
             loaded = {key: (load_splits(experiment.data, tokenizer), {})}
+            for other in experiments.values():
+                if repr((other.data, other.model)) == key:
+                    check_targets(other, loaded[key][0])
         splits, dense = loaded[key]
         for seed in experiment.seeds:
             place = f"{name}/seed-{seed}"
