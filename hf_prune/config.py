@@ -62,7 +62,7 @@ class PruningConfig(Settings):
     target_modules: str | Sequence[str] | None = None
     exclude_modules: str | Sequence[str] | None = None
     seed: int = 0
-    calibration_samples: int = 64
+    calibration_samples: int = 256
     calibration_length: int = 512
     calibration_batch_size: int | None = None
 

@@ -1,6 +1,5 @@
 # The granite MoE: a sweep of methods and sparsities, and then the default at 25%, healed, with its card.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
-pruning: {calibration_samples: 64, calibration_length: 512}
 evaluation:
   texts:
     WikiText: {data: Salesforce/wikitext, name: wikitext-2-raw-v1, split: test}
@@ -9,6 +8,7 @@ evaluation:
   timed_tokens: 64
 runs:
   sweep:
+    pruning.calibration_samples: 64
     evaluation.samples: 4
     sweep:
       methods:
@@ -24,5 +24,5 @@ runs:
     heal: {}
     evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
     evaluation.tasks:
-      gsm8k_cot: {limit: 132}
+      gsm8k_cot: {limit: 400}
       mmlu: {sample: 200}

@@ -3,7 +3,6 @@
 import functools
 import statistics
 from pathlib import Path
-from typing import Any
 
 from reference_setting import GRANITE, calibration_chunks, calibration_mix, fisher_statistics, machine, parser
 from torch import Tensor
@@ -35,33 +34,27 @@ def pooled(first: Statistics, second: Statistics) -> Statistics:
 def main() -> None:
     arguments = parser(__doc__, GRANITE)
     arguments.add_argument("folder", type=Path, help="for statistics: seed-N.safetensors, and pooled.safetensors")
-    arguments.add_argument("--seeds", type=int, default=3, help="draws of 64 chunks, which are added up in turn")
+    arguments.add_argument(
+        "--draws", type=int, nargs="+", default=[64, 64, 64, 32, 32], help="the chunks of each seed, added up in turn"
+    )
     arguments.add_argument("--chunks", type=int, default=8, help="tuning chunks of 256 tokens from each text")
     args = arguments.parse_args()
     print(machine())
     load = functools.partial(AutoModelForCausalLM.from_pretrained, args.model)
-    model, small = load(), calibration_chunks(load(), args.data, 16)
-    draws = [calibration_chunks(model, args.data, seed=seed) for seed in range(args.seeds)]
-    seen = set().union(*(runs(chunk) for draw in (small, *draws) for chunk in draw))
-    references, rows = {}, []
+    model = load()
+    draws = [calibration_chunks(model, args.data, samples, seed) for seed, samples in enumerate(args.draws)]
+    seen = set().union(*(runs(chunk) for draw in draws for chunk in draw))
+    references, rows, total = {}, [], None
     for name, source in zip(("C4", "WikiText", "GSM8K"), calibration_mix(args.data), strict=False):
         drawn = text_chunks(model, source, samples=50 * args.chunks, length=256, seed=100)
-        references[name] = Reference(
-            model, [chunk for chunk in drawn if not runs(chunk) & seen][: args.chunks], Cache()
-        )
-
-    def measure(tokens: int, calibration: Any) -> None:
-        pruned = apply_pruning(load(), FisherConfig(sparsity=0.25), calibration)
-        kl = [reference.compare(pruned).kl for reference in references.values()]
-        rows.append([f"{tokens:,}", *(f"{value:.3f}" for value in (*kl, statistics.mean(kl)))])
-        print(rows[-1], flush=True)
-
-    measure(small.numel(), small)
-    total = None
-    for seed in range(args.seeds):
-        measured = fisher_statistics(model, args.data, 64, seed, args.folder / f"seed-{seed}.safetensors")
+        references[name] = Reference(model, [ids for ids in drawn if not runs(ids) & seen][: args.chunks], Cache())
+    for seed, samples in enumerate(args.draws):
+        measured = fisher_statistics(model, args.data, samples, seed, args.folder / f"seed-{seed}.safetensors")
         total = pooled(total, measured) if total else measured
-        measure(total.data["tokens"], total)
+        pruned = apply_pruning(load(), FisherConfig(sparsity=0.25), total)
+        kl = [reference.compare(pruned).kl for reference in references.values()]
+        rows.append([f"{total.data['tokens']:,}", *(f"{value:.3f}" for value in (*kl, statistics.mean(kl)))])
+        print(rows[-1], flush=True)
         total.save_pretrained(args.folder / "pooled.safetensors")
     print(format_table(["calibration tokens", *references, "mean KL"], rows))
 

@@ -47,10 +47,9 @@ def cpu_kernels(name: str) -> Any:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel can read its memory in words of 4 bytes. A sharded or quantized one it cannot."""
-    is_aligned = (
-        not tensor.is_cpu or torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 4 == 0
-    )
-    return type(tensor) in (nn.Parameter, Tensor) and is_aligned
+    if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return not tensor.is_cpu or torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 4 == 0
 
 
 def _kernel_for(x: Tensor, matrix: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:

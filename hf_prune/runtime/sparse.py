@@ -23,13 +23,13 @@ class SparseLinear(nn.Linear):
 def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.is_grad_enabled()
-        and (x.is_cpu and weight.is_cpu and x.layout == torch.strided and not x.is_nested)
+        and (is_plain(x) and is_plain(weight))
+        and (x.is_cpu and weight.is_cpu)
         and x.numel() >= FEWEST_ROWS * weight.shape[1]
         and (x.dtype, x.shape[-1]) == (weight.dtype, weight.shape[1])
         and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and is_emulated(weight)))
         and not torch.is_autocast_enabled("cpu")
         and cpu_kernels("cpu_threads") is not None
-        and (is_plain(x) and is_plain(weight))
         and _is_very_sparse(weight)
     )
 

@@ -110,6 +110,7 @@ def test_decoding_takes_the_kernel_and_prefill_does_not(monkeypatch):
 def test_only_a_plain_swiglu_is_fused_into_the_kernel(limit, fused):
     module = CompactExperts(torch.randn(12, 8) * 9, torch.randn(6, 8), [2, 4], lambda x: gate(x.clamp(max=limit)))
     x, index, weights = torch.randn(3, 8), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
+    module.probe_gate()
     assert module.is_swiglu == fused
     with torch.no_grad():
         torch.testing.assert_close(
