@@ -21,6 +21,7 @@ from .runtime.running import input_device
 #: Raise it when a change here makes older entries wrong.
 _VERSION = 1
 _NOT_IN_KEY = {KEY, "training", "name_or_path", "_name_or_path", "architectures", "hf_device_map", "model_tags"}
+_NOT_IN_KEY.add("is_swiglu")  # compact experts find it out when they first decode
 
 
 class Cache:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
 
 from ..errors import PruningError
 from ..internals import optional_file
@@ -15,9 +15,9 @@ def weight_files(name: str) -> list[str]:
     """The safetensors files of a model in a folder or on the Hub. It may have none."""
     if single := optional_file(name, "model.safetensors"):
         return [single]
-    index = optional_file(name, "model.safetensors.index.json")
-    shards = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
-    return [cached_file(name, file) for file in sorted(set(shards))]
+    if index := optional_file(name, "model.safetensors.index.json"):
+        return cached_files(name, sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())))
+    return []
 
 
 def saved_shapes(files: Sequence[str]) -> dict[str, list[int]]:
