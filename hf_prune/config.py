@@ -39,7 +39,7 @@ class PruningConfig(Settings):
         target_modules: Names that modules end with, or one regular expression for the whole name.
         exclude_modules: The same, for modules to spare.
         seed: Same seed, same result.
-        calibration_samples: How many chunks of text to draw.
+        calibration_samples: How many chunks of text to draw. Default: 64, or 768 for Fisher on units.
         calibration_length: Tokens in each chunk.
         calibration_batch_size: Samples in each forward pass. Default: about 1,024 tokens, or 8 images or clips.
     """
@@ -62,7 +62,7 @@ class PruningConfig(Settings):
     target_modules: str | Sequence[str] | None = None
     exclude_modules: str | Sequence[str] | None = None
     seed: int = 0
-    calibration_samples: int = 256
+    calibration_samples: int | None = None
     calibration_length: int = 512
     calibration_batch_size: int | None = None
 
@@ -82,6 +82,8 @@ class PruningConfig(Settings):
         for name in ("group_size", "min_units", "calibration_batch_size"):
             if getattr(self, name) is not None:
                 setattr(self, name, check_integer(name, getattr(self, name), 1))
+        if self.calibration_samples is None:
+            self.calibration_samples = self.default_samples()
         for name, minimum in (("seed", 0), ("calibration_samples", 1), ("calibration_length", 2)):
             setattr(self, name, check_integer(name, getattr(self, name), minimum))
         if self.structure != "unit" and ((self.group_size or 1) > 1 or self.min_units):
@@ -136,6 +138,10 @@ class PruningConfig(Settings):
     def default_scope(self) -> str:
         """The scope that suits the method."""
         return "global"
+
+    def default_samples(self) -> int:
+        """The number of calibration chunks that suits the method."""
+        return 64
 
     @property
     def pattern(self) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-# The granite MoE: a sweep of methods and sparsities, and then the default at 25%, healed, with its card.
+# The granite MoE: a sweep of methods and sparsities; the default at 25%, healed; and 25% for a model that does maths.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 evaluation:
   texts:
@@ -21,8 +21,18 @@ runs:
   fisher-25:
     pruning.method: fisher
     pruning.sparsity: 25%
-    heal: {}
+    heal: {samples: 640, batch_size: 4, rank: 32}
     evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
     evaluation.tasks:
       gsm8k_cot: {limit: 400}
       mmlu: {sample: 200}
+  maths-25:
+    pruning.method: fisher
+    pruning.sparsity: 25%
+    pruning.calibration_samples: 64
+    calibration:
+      - {data: openai/gsm8k, name: main, template: "Q: {question}\nA: {answer}\n\n", weight: 15}
+      - {data: allenai/c4, name: en, weight: 1}
+    evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
+    evaluation.tasks:
+      gsm8k_cot: {limit: 400}

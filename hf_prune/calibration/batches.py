@@ -7,7 +7,7 @@ none depends on the batch size.
 import inspect
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,16 @@ class Batch:
             inputs["use_cache"] = False
         return model(inputs.pop(_POSITIONAL), **inputs) if _POSITIONAL in inputs else model(**inputs)
 
+    @property
+    def tokens(self) -> int:
+        return self.inputs["input_ids"].numel() if "input_ids" in self.inputs else 0
+
+    def only(self, indices: Container[int]) -> "Batch":
+        """Those of its samples that have these indices. There may be none."""
+        rows = [row for row, index in enumerate(self.indices) if index in indices]
+        inputs = {key: value[rows] if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
+        return Batch(inputs, [self.indices[row] for row in rows])
+
 
 def is_causal_lm(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder
@@ -83,7 +93,7 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
     sequences = sample_texts(
         DEFAULT_MIX if data is None else data,
         resolve_tokenizer(model, tokenizer),
-        config.calibration_samples,
+        config.calibration_samples or config.default_samples(),
         length,
         config.seed,
         pack=is_causal_lm(model),
@@ -97,14 +107,14 @@ def describe_batches(batches: list[Batch], data: Any) -> dict[str, Any]:
     return {
         "sources": name_data(TextSource(batches) if is_inputs else data),
         "samples": sum(len(batch.indices) for batch in batches),
-        "tokens": sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs),
+        "tokens": sum(batch.tokens for batch in batches),
     }
 
 
 def _draw_rows(model: Any, table: Any, config: PruningConfig) -> Iterator[Inputs]:
     """Draw from a data set, whose rows are single samples, as much as would be drawn from text."""
     length = min(config.calibration_length, context_length(model))
-    tokens = config.calibration_samples * length
+    tokens = (config.calibration_samples or config.default_samples()) * length
     for index in random.Random(config.seed).sample(range(len(table)), min(len(table), _MAX_INPUTS)):
         row = _as_inputs(model, table[index])
         if "input_ids" in row:

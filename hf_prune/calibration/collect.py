@@ -20,7 +20,7 @@ from ..runtime.running import measuring
 from ..structures.base import Observation, Target
 from ..structures.experts import ExpertAtoms
 from .batches import Batch
-from .objective import backward
+from .objective import backward, interleaved_parts
 from .progress import Progress
 from .team import ALONE, Team
 
@@ -80,7 +80,7 @@ class _Accumulator:
         if self.sums["tokens"].device != seen.node.device:  # its weights are offloaded
             self.sums.update({name: total.to(seen.node.device) for name, total in self.sums.items()})
         self._add_inputs(seen, seen.read_inputs().float())
-        if not GRADIENT_STATISTICS & self.sums.keys():
+        if not (torch.is_grad_enabled() and GRADIENT_STATISTICS & self.sums.keys()):
             return seen.node
         # No weight needs a gradient, so the graph starts here if it has not yet.
         node = seen.node if seen.node.requires_grad else seen.node.detach().requires_grad_()
@@ -154,21 +154,29 @@ def accumulating(wanted: Wanted, team: Team, passing: Sequence[str] = ()) -> Ite
 def collect(model: nn.Module, wanted: Wanted, batches: Sequence[Batch], seed: int, team: Team = ALONE) -> Sums:
     """One forward pass over the data and a backward pass for each kind of gradient that a statistic needs."""
     of_gradients = GRADIENT_STATISTICS & set().union(*wanted.values())
-    prefixes, own = sorted({KL * name.startswith(KL) for name in of_gradients}), team.share(batches)
+    prefixes = sorted({KL * name.startswith(KL) for name in of_gradients})
+    probed, *others = interleaved_parts(batches) if KL in prefixes else [batches]
+    unprobed = [prefix for prefix in prefixes if prefix != KL]
+    own = team.share([(batch, prefixes) for batch in probed] + [(batch, unprobed) for part in others for batch in part])
     passing: list[str] = []
-    job = [(t.name, t.shape, sorted(names)) for t, names in wanted.items()], [vars(b) for b in own], seed, team.rank
+    data = [(vars(batch), kinds) for batch, kinds in own]
+    job = [(t.name, t.shape, sorted(names)) for t, names in wanted.items()], data, seed, team.rank
     with torch.inference_mode(False), accumulating(wanted, team, passing) as sums:
         progress = Progress(model, job, sums)
         done = progress.resume()
         with torch.set_grad_enabled(bool(prefixes)), measuring(model), borrowing_again(model):
-            for batch in logging.tqdm(own[done:], desc="Calibrating", initial=done, total=len(own)):
-                if prefixes:
-                    backward(model, batch, seed, prefixes, passing)
+            for batch, kinds in logging.tqdm(own[done:], desc="Calibrating", initial=done, total=len(own)):
+                if kinds:
+                    backward(model, batch, seed, kinds, passing)
                 else:
-                    with without_head(model, wanted):
+                    with torch.no_grad(), without_head(model, wanted):
                         batch.run(model)
                 progress.note(done := done + 1)
     progress.finish()
+    if others:  # the probed tokens stand for all
+        scale = sum(batch.tokens for batch in batches) / sum(batch.tokens for batch in probed)
+        for totals in sums.values():
+            totals.update({name: total * scale for name, total in totals.items() if name.startswith(KL)})
     return_freed_memory()
     return sums
 

@@ -13,6 +13,8 @@ from .batches import Batch, is_causal_lm, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
 _ROWS = 32
+#: Text is dealt into parts of about so many tokens, in runs that leave most batches whole.
+_PART_TOKENS, _RUN_TOKENS = 65_536, 2048
 
 
 @torch.no_grad()
@@ -39,6 +41,20 @@ def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
             raise PruningError("This encoder-decoder needs labels or decoder_input_ids in its calibration inputs.")
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         inputs["decoder_input_ids"] = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
+
+
+def interleaved_parts(batches: Sequence[Batch]) -> list[list[Batch]]:
+    """The data in parts that are each spread evenly over it. The probe's backward pass is taken on the first alone.
+
+    More tokens do much for the statistics of activations, and little for the probe's, which cost twice as much.
+    """
+    tokens, samples = sum(batch.tokens for batch in batches), sum(len(batch.indices) for batch in batches)
+    count = min(round(tokens / _PART_TOKENS), samples)
+    if count < 2:
+        return [list(batches)]
+    run = max(round(_RUN_TOKENS * samples / tokens), 1)
+    chosen = [{index for index in range(samples) if index // run % count == part} for part in range(count)]
+    return [[own for batch in batches if (own := batch.only(indices)).indices] for indices in chosen]
 
 
 def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str], passing: list[str]) -> None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ from ..cache import digest
 from ..calibration import coverage
 from ..calibration.batches import Batch, describe_batches, load_batches
 from ..calibration.blockwise import collect_by_block
-from ..calibration.collect import Sums, Wanted, collect, united
-from ..calibration.objective import add_decoder_inputs
+from ..calibration.collect import Sums, Wanted, collect, statistic_shapes, united
+from ..calibration.objective import add_decoder_inputs, interleaved_parts
 from ..calibration.statistics import Statistics, as_statistics, fingerprint
 from ..calibration.team import ALONE, Team
 from ..checkpoint.record import original_sizes, read_record
 from ..config import GRADIENT_STATISTICS, PruningConfig, method_of
 from ..interrupts import uninterrupted
-from ..runtime.offload import is_offloaded, take_over_offloaded
+from ..runtime.offload import is_offloaded, take_over_offloaded, was_offloaded
 from ..runtime.paging import return_freed_memory, stored_like
 from ..runtime.running import input_device, measuring
 from ..structures.base import Target
@@ -130,14 +131,16 @@ class OneShot:
             if self.method.solves:
                 plan, shares = self._solve(old_values), {}
             else:
-                sums = self._collect(self.for_scores)
+                at_once = self._refits_in_one_pass()
+                sums = self._collect(self.wanted if at_once else self.for_scores)
                 tokens = self._tokens(sums)
                 scorer = self._scorer(sums, tokens)
                 plan = self.budget.select(scorer, tokens)
                 if self.config.routing == "child":
                     scores = {target.name: self.budget.scores(scorer, target) for target in self.targets}
                 shares = self._active_shares(plan, tokens)
-                fits = self._refit(plan)
+                fits = self._refit(plan, [sums] if at_once else self._collect_by_block(self.for_refit, changes=False))
+                del sums, scorer
         return_freed_memory()
         with uninterrupted():
             while fits:
@@ -198,7 +201,20 @@ class OneShot:
         self._tokens(all_tokens)
         return {target.name: target.alive() for target in self.targets}
 
-    def _refit(self, plan: Plan) -> list[tuple[Tensor, Tensor]]:
+    def _refits_in_one_pass(self) -> bool:
+        """Whether a second pass over the data would be long, and all the covariances together are small."""
+        if (
+            self.saved
+            or not self.wanted
+            or _on_accelerator(self.model)
+            or any(map(was_offloaded, self.model.modules()))
+        ):
+            return False
+        values = sum(math.prod(statistic_shapes(source, ["covariance"])["covariance"]) for source in self.refitted)
+        is_small = values * torch.float32.itemsize <= sum(tensor.nbytes for tensor in self.model.parameters()) / 2
+        return is_small and len(interleaved_parts(self.batches)) > 1
+
+    def _refit(self, plan: Plan, blocks: Iterable[Sums]) -> list[tuple[Tensor, Tensor]]:
         """Parameters and their new values, which wait on the CPU.
 
         Fits see the unpruned model, so saved statistics serve as data does.
@@ -209,7 +225,7 @@ class OneShot:
                 old := target.slots()[-1].tensor,
                 stored_like(old, refitted_weights(target, sums[name], plan[target.name]).cpu()),
             )
-            for sums in self._collect_by_block(self.for_refit, changes=False)
+            for sums in blocks
             for name, target in by_source.items()
             if name in sums and not plan[target.name].all()
         ]

@@ -15,8 +15,6 @@ from ..engine.oneshot import OneShot
 from ..errors import PruningError
 from ..methods.during_training import check_one_shot
 
-_DRAW = ("calibration_samples", "calibration_length", "seed")
-
 
 def calibrate_for_all(
     model: nn.Module, configs: Sequence[PruningConfig], calibration: Any, tokenizer: Any
@@ -29,8 +27,15 @@ def calibrate_for_all(
     needy = [shot for shot in shots if shot.wanted]
     if saved or not needy:
         return lambda cache: saved
-    if len({tuple(getattr(shot.config, key) for key in _DRAW) for shot in needy}) > 1:
-        raise PruningError(f"Configs that share one calibration must agree in {', '.join(_DRAW)}.")
+    # The methods' default amounts differ. All get the largest, so that they are compared on the same data.
+    needy.sort(key=lambda shot: shot.config.calibration_samples or 0, reverse=True)
+    first = needy[0].config
+    if any(
+        (config.calibration_length, config.seed) != (first.calibration_length, first.seed)
+        or config.calibration_samples not in (first.calibration_samples, config.default_samples())
+        for config in (shot.config for shot in needy)
+    ):
+        raise PruningError("Configs that share one calibration must agree in its samples, its length and their seed.")
     needy[0].check_data()
     return functools.partial(_statistics, needy)
 

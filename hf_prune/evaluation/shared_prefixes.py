@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from .. import internals
+from ..runtime.attention import SparseAttention
 from ..runtime.running import input_device
 
 Tokens = list[int]
@@ -73,14 +74,15 @@ class TokenTree:
         mask = torch.from_numpy(visible).to(device)
         if internals.attention_implementation(self.model) == "eager":  # it adds its mask to the scores
             mask = torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)
-        logits = self.model(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            attention_mask=mask[None, None],
-            use_cache=True,
-            logits_to_keep=torch.from_numpy(distinct).to(device),
-            **{self.cache_argument: self.cache},
-        ).logits[0]
+        with SparseAttention():
+            logits = self.model(
+                input_ids=torch.tensor([tokens], device=device),
+                position_ids=torch.tensor([positions], device=device),
+                attention_mask=mask[None, None],
+                use_cache=True,
+                logits_to_keep=torch.from_numpy(distinct).to(device),
+                **{self.cache_argument: self.cache},
+            ).logits[0]
         return logits[torch.from_numpy(where)].split(list(counts))
 
     def _keep_only(self, nodes: np.ndarray) -> None:

@@ -37,6 +37,9 @@ class FisherConfig(PruningConfig):
     def wanted_statistics(self) -> tuple[str, ...]:
         return _OF_UNITS if self.structure == "unit" else self.statistics
 
+    def default_samples(self) -> int:
+        return 768 if self.structure == "unit" else super().default_samples()
+
 
 @register_method("fisher", FisherConfig)
 def score(target: Target, statistics: Mapping[str, Tensor], config: FisherConfig) -> Tensor:

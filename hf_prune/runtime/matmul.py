@@ -1,6 +1,7 @@
-"""Half-precision products on CPUs that have no instructions for them.
+"""Half-precision products on CPUs.
 
-There, torch's bf16 and fp16 matrix products are many times slower than converting the operands first.
+Without instructions for them, torch's bf16 and fp16 products are many times slower than converting the operands first.
+With them, each new shape has a cost of its own.
 """
 
 import functools
@@ -19,8 +20,7 @@ _WIDENED_WHOLE = (functional.scaled_dot_product_attention, torch.matmul, torch.a
 STREAMED_ROWS = 18
 #: Smaller matrices, routers among them, are not worth a kernel.
 _KERNEL_SIZE = 1 << 16
-#: Up to this share of visible keys, passing over the hidden ones beats converting them all.
-_VISIBLE_SHARE = 0.4
+_FEWEST_ROWS = 16
 
 
 @functools.cache
@@ -63,7 +63,28 @@ def _kernel_for(x: Tensor, matrix: Tensor) -> Callable[[Tensor, Tensor], Tensor]
     return cpu_kernels("cpu_matmul").multiply if cpu_kernels("cpu_matmul").usable() else None
 
 
+def _is_built_for_each_shape(x: Tensor, matrix: Tensor) -> bool:
+    """Whether oneDNN takes the product. It builds code for each new shape, and keeps that of 1,024 shapes."""
+    return (
+        x.is_cpu
+        and x.dtype == matrix.dtype == torch.bfloat16
+        and x.ndim == 2
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+        and is_plain(matrix)
+        and matrix.numel() >= _KERNEL_SIZE
+    )
+
+
+def _padded_product(x: Tensor, matrix: Tensor) -> Tensor:
+    """With its rows rounded up to one of a few counts, for an expert gets another number of tokens in each pass."""
+    step = max(1 << len(x).bit_length() >> 3, _FEWEST_ROWS)
+    missing = -len(x) % step
+    return (torch.cat([x, x.new_zeros(missing, x.shape[1])]) @ matrix)[: len(x)] if missing else x @ matrix
+
+
 def _converted_product(x: Tensor, matrix: Tensor) -> Tensor:
+    if not is_emulated(matrix):
+        return _padded_product(x, matrix)
     if kernel := _kernel_for(x, matrix):
         return kernel(x.reshape(-1, len(matrix)), matrix).view(*x.shape[:-1], -1)
     return (x.float() @ matrix.float()).to(x.dtype)
@@ -87,7 +108,7 @@ class _WideProduct(torch.autograd.Function):
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix`, by the faster route for the device."""
-    if not is_emulated(matrix):
+    if not (is_emulated(matrix) or _is_built_for_each_shape(x, matrix)):
         return x @ matrix
     return _WideProduct.apply(x, matrix) if torch.is_grad_enabled() else _converted_product(x, matrix)
 
@@ -95,24 +116,6 @@ def product(x: Tensor, matrix: Tensor) -> Tensor:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output = product(input, weight.T)
     return output if bias is None else output + bias
-
-
-def _sparse_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor | None:
-    """Attention by the kernel, or None where it does not suit. A boolean mask must hide most keys."""
-    mask = options.get("attn_mask")
-    if (
-        torch.is_grad_enabled()
-        or options.get("dropout_p")
-        or mask is None
-        or (query.dtype, mask.dtype, query.ndim) != (torch.bfloat16, torch.bool, 4)
-        or mask.shape != (1, 1, query.shape[2], key.shape[2])
-        or len(query) > 1
-        or key.numel() < _KERNEL_SIZE
-        or mask.count_nonzero() > _VISIBLE_SHARE * mask.numel()
-        or not (mask.any(-1).all() and cpu_kernels("cpu_threads"))
-    ):
-        return None
-    return cpu_kernels("cpu_attention").attend(query[0], key[0], value[0], mask[0, 0], options.get("scale"))[None]
 
 
 class WideProducts(TorchFunctionMode):
@@ -125,9 +128,6 @@ class WideProducts(TorchFunctionMode):
         if func is functional.linear and len(args) > 1 and is_emulated(args[1]):
             return _linear(*args, **kwargs)
         if func in _WIDENED_WHOLE and args and is_emulated(args[0]):
-            is_attention = func is functional.scaled_dot_product_attention and len(args) == 3
-            if is_attention and (output := _sparse_attention(*args, **kwargs)) is not None:
-                return output
             dtype = args[0].dtype
 
             def widen(value: Any) -> Any:

@@ -146,7 +146,7 @@ def _note(
 ) -> None:
     record, names = new_record(model), [name for name, _ in teacher.held_out]
     samples = sum(len(batch.indices) for batch in teacher.training)
-    tokens = sum(batch.inputs["input_ids"].numel() for batch in teacher.training if "input_ids" in batch.inputs)
+    tokens = sum(batch.tokens for batch in teacher.training)
     domains = [{"name": name, "before": old, "after": new} for name, old, new in zip(names, before, after, strict=True)]
     entry = {"step": len(record["configs"]) - 1, "samples": samples, "tokens": tokens, "strength": strength}
     record.setdefault("healing", []).append({**entry, "config": dataclasses.asdict(config), "held_out": domains})

@@ -124,8 +124,8 @@ class Teacher:
                 f"The teacher's logits are {taught['shape'].tolist()}, and the model's {list(logits.shape)}. "
                 "Is one a pruned copy of the other?"
             )
-        logits, log_p = logits.float(), taught["log_p"].to(logits.device)
-        log_q = logits.gather(-1, taught["classes"].to(logits.device, torch.int64)) - logits.logsumexp(-1, keepdim=True)
+        log_p, classes = taught["log_p"].to(logits.device), taught["classes"].to(logits.device, torch.int64)
+        log_q = logits.log_softmax(-1, dtype=torch.float32).gather(-1, classes)
         rest_p, rest_q = ((1 - part.exp().sum(-1)).clamp(min=0) + _EPSILON for part in (log_p, log_q))
         log_ratio = torch.where(log_p.isneginf(), 0, log_p - log_q)
         return (log_p.exp() * log_ratio).sum(-1) + rest_p * (rest_p / rest_q).log()

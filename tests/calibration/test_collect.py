@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -14,7 +16,7 @@ from hf_prune import (
     calibrate,
     pruning_report,
 )
-from hf_prune.calibration import blockwise
+from hf_prune.calibration import blockwise, objective
 from hf_prune.engine import oneshot
 from hf_prune.evaluation import Reference
 from hf_prune.runtime.paging import on_disk
@@ -39,6 +41,44 @@ def test_padding_and_batch_size_do_not_count(family, side):
     alone = [tokenizer(text, return_tensors="pt") for text in texts]
     one_by_one = FisherConfig(sparsity=0.5, group_size=1, calibration_batch_size=1)
     assert_close(calibrate(model, one_by_one, alone), calibrate(model, FISHER, [padded]))
+
+
+@pytest.fixture
+def long_data(monkeypatch):
+    """Token ids that count as three parts, dealt in runs of two samples."""
+    monkeypatch.setattr(objective, "_PART_TOKENS", 8 * 24)
+    monkeypatch.setattr(objective, "_RUN_TOKENS", 2 * 24)
+    return tiny.token_ids(rows=24)
+
+
+def test_long_data_is_probed_in_part_and_measured_whole(long_data, monkeypatch):
+    model = tiny.build("granitemoe")
+    thinned = calibrate(model, FISHER, long_data)
+    assert_close(thinned, calibrate(model, dataclasses.replace(FISHER, calibration_batch_size=3), long_data))
+    monkeypatch.undo()
+    whole = calibrate(model, FISHER, long_data)
+    silenced = long_data.clone()
+    silenced[torch.arange(24) // 2 % 3 > 0] = -100
+    part = calibrate(model, FISHER, {"input_ids": long_data, "labels": silenced})
+    for target, sums in whole.sums.items():
+        sums.update({name: 3 * total for name, total in part[target].items() if name.startswith("kl_")})
+    assert_close(whole, thinned)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "llama"])
+def test_long_data_takes_one_forward_pass_and_prunes_as_its_statistics_do(family, long_data):
+    model, twin, rows = tiny.build(family), tiny.build(family), {"forward": 0, "backward": 0}
+    apply_pruning(twin, FISHER, calibrate(twin, FISHER, long_data))
+
+    def count(module, args, output):
+        rows["forward"] += len(output)
+        rows["backward"] += len(output) * output.requires_grad
+
+    hook = model.model.layers[-1].input_layernorm.register_forward_hook(count)
+    apply_pruning(model, FISHER, long_data)
+    hook.remove()
+    assert rows == {"forward": 24, "backward": 8}
+    torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=1e-3, atol=1e-4)
 
 
 def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_left_as_it_was():

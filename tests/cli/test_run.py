@@ -211,6 +211,9 @@ def test_each_moe_recipe_runs_on_a_tiny_model(recipe, family, local_data, tmp_pa
     page = (tmp_path / "two" / second / ("README.md" if family == "granitemoe" else "results.md")).read_text()
     assert ("heal" in page.lower()) == (family == "granitemoe")
     assert "GSM8K-CoT" in page and str(tmp_path) not in page and str(local_data) not in page
+    if family == "granitemoe":
+        assert main([*command, *tasks, "--only", "maths-25", "--output", str(tmp_path / "three")]) == 0
+        assert "openai/gsm8k train (94%)" in (tmp_path / "three" / "maths-25" / "README.md").read_text()
 
 
 @pytest.mark.parametrize("extra", ["evaluation.run_code=true", "evaluation.tasks={mine.yaml: {}}"])

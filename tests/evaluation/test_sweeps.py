@@ -4,9 +4,11 @@ import weakref
 import pytest
 
 from hf_prune import FisherConfig, HeaprConfig, PruningError, WandaConfig, apply_pruning
+from hf_prune.cache import Cache
 from hf_prune.calibration import collect
 from hf_prune.cli.main import main
 from hf_prune.evaluation import Evaluation, Reference, sweep
+from hf_prune.evaluation.calibrating import calibrate_for_all
 from tests import tiny
 
 UNITS = {"sparsity": 0, "group_size": 4, "structure": "unit"}
@@ -42,9 +44,17 @@ def test_a_sweep_calibrates_once_holds_one_model_and_names_the_smallest_within_b
     assert "No model is within" in result.verdict()
 
 
+def test_methods_with_their_default_amounts_share_the_largest_draw():
+    model, short = tiny.build("granitemoe"), {**UNITS, "calibration_length": 8}
+    configs = [HeaprConfig(**short), FisherConfig(**short)]
+    statistics = calibrate_for_all(model, configs, "python", tiny.tokenizer())(Cache())
+    assert configs[0].calibration_samples < configs[1].calibration_samples == statistics.data["samples"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"methods": [FisherConfig(**UNITS), HeaprConfig(**UNITS, calibration_samples=8)]}, "must agree"),
         ({"sparsities": [0.25, 0.99]}, "highest possible"),
         ({"sparsities": [25]}, "0.25 for 25%"),
         ({"budget": {"perplexty": 0.1}}, "Did you mean 'perplexity'"),

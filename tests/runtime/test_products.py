@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from hf_prune import MagnitudeConfig, apply_pruning, finalize_pruning
-from hf_prune.runtime import cpu_matmul, cpu_sparse, matmul, sparse
+from hf_prune.runtime import attention, cpu_matmul, cpu_sparse, matmul, sparse
 from hf_prune.runtime.sparse import SparseLinear
 from tests import tiny
 
@@ -68,6 +68,23 @@ def test_emulated_products_have_the_values_and_gradients_of_fp32(monkeypatch, ro
         *([out, *(t.grad for t in ts)] for out, ts in zip(outputs, (narrow, wide), strict=True)), strict=True
     ):
         assert (ours.float() - theirs).norm() < 0.005 * theirs.norm()
+
+
+def test_products_with_instructions_take_few_shapes_and_keep_their_values_and_gradients(monkeypatch):
+    monkeypatch.setattr(matmul, "_cpu_lacks", lambda dtype: False)
+    monkeypatch.setattr(matmul, "_KERNEL_SIZE", 0)
+    torch.manual_seed(0)
+    matrix, shapes, multiply = torch.randn(8, 6).bfloat16().requires_grad_(), set(), torch.Tensor.__matmul__
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(torch.Tensor, "__matmul__", lambda x, y: shapes.add(len(x)) or multiply(x, y))
+        assert all(matmul.product(matrix.new_ones(rows, 8), matrix).shape == (rows, 6) for rows in range(1025))
+    assert 1 < len(shapes) <= 21
+    for rows in (1, 16, 150):
+        x, direction = torch.randn(rows, 8).bfloat16().requires_grad_(), torch.randn(rows, 6).bfloat16()
+        ours, plain = (
+            [y, *torch.autograd.grad(y, (x, matrix), direction)] for y in (matmul.product(x, matrix), x @ matrix)
+        )
+        torch.testing.assert_close(ours, plain)
 
 
 def test_a_view_at_an_odd_offset_is_multiplied_too(monkeypatch):
@@ -150,7 +167,7 @@ def test_attention_that_skips_hidden_keys_equals_torchs(queries, keys, size, sha
     options = {"attn_mask": mask, "scale": scale, "enable_gqa": True}
     expected = functional.scaled_dot_product_attention(*(tensor.float() for tensor in tensors), **options)
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "_KERNEL_SIZE", 0), patch.setattr(matmul, "_VISIBLE_SHARE", 1)
-        torch.testing.assert_close(matmul._sparse_attention(*tensors, **options), expected.bfloat16())
+        patch.setattr(attention, "_FEWEST_VALUES", 0), patch.setattr(attention, "_VISIBLE_SHARE", 1)
+        torch.testing.assert_close(attention._sparse_attention(*tensors, **options), expected.bfloat16())
         mask[..., 0, :] = False
-        assert matmul._sparse_attention(*tensors, **options) is None
+        assert attention._sparse_attention(*tensors, **options) is None
