@@ -21,7 +21,7 @@ runs:
   fisher-25:
     pruning.method: fisher
     pruning.sparsity: 25%
-    heal: {samples: 640, batch_size: 4, rank: 32}
+    heal: {}
     evaluation.samples: {WikiText: 16, C4: 8, GSM8K: 8}
     evaluation.tasks:
       gsm8k_cot: {limit: 400}

@@ -37,7 +37,7 @@ def test_defaults_follow_the_structure():
         ({"group_size": 0}, "at least 1"),
         ({"structure": "weight", "group_size": 8}, 'need structure="unit"'),
         ({"target_modules": "("}, "regular expression"),
-        ({"refit": "no"}, "True or False"),
+        ({"refit": "no"}, "true or false"),
         ({"sparsty": 0.2}, "Did you mean 'sparsity'"),
         ({"method": "fischer"}, "Did you mean 'fisher'"),
     ],

@@ -59,7 +59,7 @@ def scope(hub, local_data, tmp_path, monkeypatch):
     return {"model": model, "pruned": pruned, "results": results, "args": args, "train_dataset": trainers.ROWS}
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_runs_and_makes_what_it_prunes_sparse(code, scope):
     if "cuda" in code and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -67,7 +67,7 @@ def test_python_runs_and_makes_what_it_prunes_sparse(code, scope):
     assert hasattr(scope["model"].config, "hf_prune") == ("apply_pruning(" in code)
 
 
-@pytest.mark.parametrize("code", blocks("bash"))
+@pytest.mark.parametrize("code", list(blocks("bash")))
 def test_commands_succeed(code, scope, monkeypatch):
     # A recipe's long runs are only read here. tests/cli runs each at a small size.
     monkeypatch.setattr(run, "run", lambda args: read_recipe(args.recipe, args.overrides, args.only))
