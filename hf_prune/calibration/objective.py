@@ -46,7 +46,7 @@ def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
 def interleaved_parts(batches: Sequence[Batch]) -> list[list[Batch]]:
     """The data in parts that are each spread evenly over it. The probe's backward pass is taken on the first alone.
 
-    More tokens do much for the statistics of activations, and little for the probe's, which cost twice as much.
+    A unit's score rests mainly on its activations, and a forward pass is enough for those.
     """
     tokens, samples = sum(batch.tokens for batch in batches), sum(len(batch.indices) for batch in batches)
     count = min(round(tokens / _PART_TOKENS), samples)
