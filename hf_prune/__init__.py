@@ -2,13 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import plugin  # noqa: F401
 from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
-from .calibration.sources import TextSource
 from .calibration.statistics import Statistics
 from .checkpoint.pretrained import load_on_disk
 from .config import PruningConfig, register_method
-from .errors import CoverageWarning, PruningError
+from .data.sources import TextSource
+from .integrations import plugin  # noqa: F401
 from .methods import (
     FisherConfig,
     GateConfig,
@@ -24,6 +23,7 @@ from .methods import (
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
 from .runtime.semi_structured import to_semi_structured
+from .support.errors import CoverageWarning, PruningError
 
 if TYPE_CHECKING:
     from .training import HealConfig, PruningCallback, Teacher, control_ticket, gate_penalty, heal

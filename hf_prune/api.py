@@ -13,9 +13,9 @@ from .config import PruningConfig, method_of
 from .engine import pending, restoring
 from .engine.oneshot import OneShot
 from .engine.upkeep import restore_masks
-from .errors import PruningError
 from .methods.during_training import TrainingConfig
-from .structures.lora import has_adapters, without_adapters
+from .runtime.lora import has_adapters, without_adapters
+from .support.errors import PruningError
 
 Model = TypeVar("Model", bound=nn.Module)
 

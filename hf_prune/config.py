@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from .checks import Settings, check_choice, check_fraction, check_integer, check_type
-from .errors import PruningError
-from .formats import read_versioned, write_versioned
+from .support.checks import Settings, check_choice, check_fraction, check_integer, check_type
+from .support.errors import PruningError
+from .support.formats import read_versioned, write_versioned
 
 CONFIG_NAME = "pruning_config.json"
 #: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.

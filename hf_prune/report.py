@@ -9,14 +9,14 @@ from torch import nn
 from .checkpoint.bitmask import packed_bytes
 from .checkpoint.layout import read_layout
 from .checkpoint.record import new_record, original_experts, recorded_targets, stored_name, stored_tensors
-from .errors import PruningError
+from .runtime.lora import without_adapters
 from .runtime.stock import GATE_SUFFIX
 from .structures.base import Target, UnitTarget
 from .structures.candidates import routed_layers
 from .structures.layers import LAYERS, walk
-from .structures.lora import without_adapters
 from .structures.routers import Routing
-from .tables import format_bytes, format_table
+from .support.errors import PruningError
+from .support.tables import format_bytes, format_table
 
 _PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
 

@@ -9,8 +9,8 @@ from reference_setting import GRANITE, calibration_mix, machine, parser, peak_gi
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_prune import FisherConfig, apply_pruning, pruning_report
-from hf_prune.calibration.texts import sample_texts
-from hf_prune.tables import format_table
+from hf_prune.data.texts import sample_texts
+from hf_prune.support.tables import format_table
 
 
 def ours(name: str, ids: torch.Tensor) -> list[str]:

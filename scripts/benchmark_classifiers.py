@@ -12,7 +12,7 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningConfig, WandaConfig, apply_pruning, pruning_report
 from hf_prune.calibration.batches import make_batches
-from hf_prune.tables import format_bytes, format_table
+from hf_prune.support.tables import format_bytes, format_table
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "microsoft/resnet-50"

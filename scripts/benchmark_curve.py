@@ -13,15 +13,15 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from hf_prune import FisherConfig, Statistics, apply_pruning
-from hf_prune.cache import Cache
 from hf_prune.calibration.batches import Batch, describe_batches
 from hf_prune.calibration.collect import Sums, collect
 from hf_prune.calibration.objective import interleaved_parts
-from hf_prune.calibration.statistics import fingerprint
+from hf_prune.checkpoint.fingerprints import fingerprint
 from hf_prune.config import KL
 from hf_prune.engine.oneshot import OneShot
 from hf_prune.evaluation import Reference, text_chunks
-from hf_prune.tables import format_table
+from hf_prune.support.cache import Cache
+from hf_prune.support.tables import format_table
 
 #: A tuning chunk shares no run of this many tokens with any calibration chunk.
 RUN = 16

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningConfig, SparseGPTConfig, WandaConfig, apply_pruning
 from hf_prune.evaluation import Reference, compare_speed, text_chunks
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 
 def torch_pruning(model: Any, ids: torch.Tensor, taylor: bool, everywhere: bool) -> None:

@@ -20,7 +20,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 import hf_prune
 from hf_prune.evaluation import Baseline, Evaluation, sweep
 from hf_prune.evaluation.speed import median_seconds
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 CONFIG = hf_prune.FisherConfig(sparsity=0.25, calibration_samples=8, calibration_length=256)

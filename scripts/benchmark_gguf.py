@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_prune import FisherConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.evaluation import text_chunks
-from hf_prune.tables import format_bytes, format_table
+from hf_prune.support.tables import format_bytes, format_table
 
 STEPS = ("prune", "convert", "perplexity", "speed")
 PORTABLE = {

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from hf_prune import FisherConfig, MagnitudeConfig, Teacher, apply_pruning, heal
 from hf_prune.evaluation.speed import median_seconds
-from hf_prune.runtime.dispatch import GPU_SWITCH
+from hf_prune.kernels.dispatch import GPU_SWITCH
 from hf_prune.runtime.experts import is_experts
 from hf_prune.runtime.semi_structured import to_semi_structured
 from hf_prune.structures.experts import ExpertAtoms
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 Runs = Mapping[str, Callable[[], object]]
 TOP_K, WIDTH, GROUP = 8, 512, 64

@@ -9,10 +9,10 @@ from reference_setting import GRANITE, calibration_mix, evaluation_chunks, fishe
 from transformers import AutoModelForCausalLM
 
 from hf_prune import HealConfig, PruningConfig, Teacher, TextSource, apply_pruning, heal, pruning_report
-from hf_prune.cache import Cache
-from hf_prune.calibration.sources import located
+from hf_prune.data.sources import located
 from hf_prune.evaluation import Reference, text_chunks
-from hf_prune.tables import format_bytes, format_table
+from hf_prune.support.cache import Cache
+from hf_prune.support.tables import format_bytes, format_table
 
 METHODS: dict[str, dict[str, Any]] = {
     "fisher": {"method": "fisher"},

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from hf_prune import FisherConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.engine import mixing
 from hf_prune.evaluation import Reference, text_chunks
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 CASES: dict[str, dict[str, Any]] = {
     "native-10": {"sparsity": 0.1},

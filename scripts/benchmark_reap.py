@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from hf_prune import ReapConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.evaluation import text_chunks
 from hf_prune.methods import reap
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 SPARSITY = 0.25
 

@@ -6,8 +6,8 @@ import torch
 from reference_setting import machine
 
 from hf_prune.evaluation.speed import median_seconds
-from hf_prune.runtime import cpu_sparse
-from hf_prune.tables import format_table
+from hf_prune.kernels import cpu_sparse
+from hf_prune.support.tables import format_table
 
 ROWS = (16, 32, 100, 512, 4096)
 

@@ -19,7 +19,7 @@ from hf_prune.evaluation.speed import decode, median_seconds
 from hf_prune.runtime.experts import CompactExperts
 from hf_prune.structures.candidates import candidates
 from hf_prune.structures.experts import ExpertAtoms
-from hf_prune.tables import format_table
+from hf_prune.support.tables import format_table
 
 #: Stock transformers' implementation of experts (None: its default), and whether torch may use oneDNN.
 SETTINGS = [(None, True), (None, False), ("eager", True), ("eager", False)]

@@ -7,11 +7,11 @@ import torch
 import transformers
 from reference_setting import machine, parser
 
-from hf_prune.cache import Cache
 from hf_prune.evaluation import Task
 from hf_prune.evaluation.speed import median_seconds
 from hf_prune.evaluation.suites import load_task
 from hf_prune.evaluation.tasks import TaskRun
+from hf_prune.support.cache import Cache
 
 
 def main() -> None:

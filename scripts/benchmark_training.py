@@ -26,7 +26,7 @@ from hf_prune import (
 from hf_prune.cli.recipe import Data
 from hf_prune.cli.recipe_data import Images, load_splits
 from hf_prune.evaluation.speed import median_seconds
-from hf_prune.structures.zeros import rezero
+from hf_prune.runtime.zeros import rezero
 
 
 class PlainGatedLinear(nn.Linear):

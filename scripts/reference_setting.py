@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from hf_prune import FisherConfig, Statistics, TextSource, calibrate
-from hf_prune.calibration.sources import DEFAULT_MIX, located
+from hf_prune.data.sources import DEFAULT_MIX, located
 from hf_prune.evaluation import text_chunks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 
-from hf_prune import RandomConfig, apply_pruning, internals
+from hf_prune import RandomConfig, apply_pruning
 from hf_prune.structures.candidates import routed_layers
+from hf_prune.support import internals
 from tests import families, tiny
 
 

@@ -12,20 +12,18 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 #: A part may import from those of its own line and of later ones.
 LAYERS = [
     "cli",
-    "__init__ plugin",
+    "__init__ integrations",
     "hub training",
     "evaluation",
     "api",
     "engine report",
     "methods models",
-    "calibration cache",
+    "calibration",
     "checkpoint",
-    "structures selection",
+    "structures allocation",
     "runtime",
-    "config tables",
-    "checks formats",
-    "files internals",
-    "errors interrupts",
+    "kernels offloading data config",
+    "support",
 ]
 
 

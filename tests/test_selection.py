@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_prune.selection import removable_groups, select_pattern, select_units, select_weights
+from hf_prune.allocation.selection import removable_groups, select_pattern, select_units, select_weights
 
 values = st.one_of(st.sampled_from([0.0, -0.0, 1.0, -torch.inf]), st.floats(width=32, allow_nan=False))
 

@@ -18,11 +18,11 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedModel
 
 from ..config import PruningConfig
-from ..errors import PruningError
+from ..data.naming import name_data
+from ..data.sources import DEFAULT_MIX, TextSource
+from ..data.texts import sample_texts
 from ..runtime.running import input_device
-from .naming import name_data
-from .sources import DEFAULT_MIX, TextSource
-from .texts import sample_texts
+from ..support.errors import PruningError
 
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8

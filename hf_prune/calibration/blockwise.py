@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from ..errors import PruningError
-from ..files import default_folder
-from ..internals import replaced_forward
-from ..runtime.paging import on_disk
+from ..offloading.paging import on_disk
 from ..runtime.running import measuring
+from ..support.errors import PruningError
+from ..support.files import default_folder
+from ..support.internals import replaced_forward
 from .batches import Batch
 from .collect import Sums, Wanted, accumulating, without_head
 from .team import Team

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..config import GRADIENT_STATISTICS, KL
-from ..errors import PruningError
-from ..internals import replaced_forward
-from ..runtime.offload import borrowing_again
-from ..runtime.paging import return_freed_memory
+from ..offloading.borrowing import borrowing_again
+from ..offloading.paging import return_freed_memory
 from ..runtime.running import measuring
 from ..structures.base import Observation, Target
 from ..structures.experts import ExpertAtoms
+from ..support.errors import PruningError
+from ..support.internals import replaced_forward
 from .batches import Batch
 from .objective import backward, interleaved_parts
 from .progress import Progress

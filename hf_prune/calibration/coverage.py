@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CoverageWarning
 from ..structures.base import Target, UnitTarget
+from ..support.errors import CoverageWarning
 
 FEW_TOKENS = 32
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import KL
-from ..errors import PruningError
+from ..support.errors import PruningError
 from .batches import Batch, is_causal_lm, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64

@@ -10,8 +10,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..cache import digest, model_key
-from ..files import default_folder, save_tensors
+from ..checkpoint.fingerprints import model_key
+from ..support.cache import digest
+from ..support.files import default_folder, save_tensors
 
 _SECONDS = 60.0
 #: At most this share of the time goes into saving.

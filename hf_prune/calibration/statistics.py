@@ -1,37 +1,22 @@
 """Calibration statistics: saved, loaded, and tied to the model that they were taken from."""
 
 import dataclasses
-import hashlib
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..errors import PruningError
-from ..files import save_tensors
-from ..formats import FORMAT_VERSION, check_format_version
-from ..runtime.paging import release
+from ..checkpoint.fingerprints import fingerprint
+from ..support.errors import PruningError
+from ..support.files import save_tensors
+from ..support.formats import FORMAT_VERSION, check_format_version
 from .collect import Sums, Wanted, statistic_shapes
 
 STATISTICS_NAME = "statistics.safetensors"
-_SAMPLED_VALUES = 4096
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A digest of every parameter's shape and of a sample of its values, the same in fp32 and in bf16."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(repr(tuple(parameter.shape)).encode())
-        if not parameter.is_meta:
-            sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_VALUES | 1]
-            digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
-            release(parameter)
-    return digest.hexdigest()
 
 
 @dataclass(repr=False)

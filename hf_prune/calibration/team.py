@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from ..errors import PruningError
 from ..runtime.running import input_device
+from ..support.errors import PruningError
 
 Item = TypeVar("Item")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 
 SUFFIX = "_bitmask"
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 
 
 @contextlib.contextmanager

@@ -9,10 +9,6 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import internals
-from ..checks import check_type
-from ..errors import PruningError
-from ..formats import FORMAT_VERSION, NEWEST_FORMAT, check_format_version
 from ..runtime.experts import CompactExperts, is_experts
 from ..runtime.stock import Flags
 from ..structures import layers
@@ -22,6 +18,10 @@ from ..structures.experts import ExpertAtoms
 from ..structures.gates import Gate, gates_of
 from ..structures.routers import check_child_routing, route_to_children
 from ..structures.whole import WholeExperts
+from ..support import internals
+from ..support.checks import check_type
+from ..support.errors import PruningError
+from ..support.formats import FORMAT_VERSION, NEWEST_FORMAT, check_format_version
 from . import bitmask
 from .record import recorded_targets, stored_name
 

@@ -14,10 +14,10 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from ..errors import PruningError
-from ..files import default_folder
-from ..internals import optional_file
-from ..runtime.offload import take_over_offloaded
+from ..offloading.borrowing import take_over_offloaded
+from ..support.errors import PruningError
+from ..support.files import default_folder
+from ..support.internals import optional_file
 from .layout import check_depth
 from .shards import saved_shapes, weight_files
 

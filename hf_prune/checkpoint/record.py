@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import internals
-from ..formats import FORMAT_VERSION, check_format_version
 from ..runtime.stock import GATE_SUFFIX
+from ..runtime.zeros import zero_keepers
 from ..structures.base import Target
 from ..structures.candidates import candidates
-from ..structures.zeros import zero_keepers
+from ..support import internals
+from ..support.formats import FORMAT_VERSION, check_format_version
 
 KEY = "hf_prune"
 #: A pruned model's tags on the Hub.

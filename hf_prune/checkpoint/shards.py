@@ -7,8 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_files
 
-from ..errors import PruningError
-from ..internals import optional_file
+from ..support.errors import PruningError
+from ..support.internals import optional_file
 
 
 def weight_files(name: str) -> list[str]:

@@ -5,12 +5,12 @@ import gc
 import json
 import os
 
-from ..calibration.statistics import fingerprint
+from ..checkpoint.fingerprints import fingerprint
 from ..checkpoint.pretrained import load_config, load_processor
 from ..checkpoint.record import KEY
-from ..errors import PruningError
 from ..evaluation import Baseline
 from ..hub import write_card
+from ..support.errors import PruningError
 from . import options
 
 

@@ -13,12 +13,12 @@ import transformers
 from ..api import apply_pruning
 from ..checkpoint.pretrained import load_model
 from ..checkpoint.record import read_record
-from ..errors import PruningError
 from ..evaluation import Baseline, Evaluation
 from ..hub import write_card
 from ..methods import IMPConfig
 from ..report import pruning_report
 from ..structures.find import find_targets
+from ..support.errors import PruningError
 from ..training import PruningCallback, control_ticket
 from .pretrained_run import run_sweep
 from .recipe import Experiment

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from safetensors import SafetensorError
 
 from .. import __version__
-from ..errors import PruningError
+from ..support.errors import PruningError
 from . import eval, inspect, prune, push, run, sweep
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..calibration.readers import is_plain_text, read_splits
-from ..calibration.sources import TextSource, is_hub_id, located, open_tables
 from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
-from ..checks import check_keys
-from ..errors import PruningError
+from ..data.readers import is_plain_text, read_splits
+from ..data.sources import TextSource, is_hub_id, located, open_tables
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
+from ..support.checks import check_keys
+from ..support.errors import PruningError
 from .values import parse_yaml, setting
 
 CONFIG_OPTIONS = ("structure", "layout", "scope", "group_size", "seed")

@@ -11,13 +11,13 @@ from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..engine.oneshot import OneShot
-from ..errors import PruningError
 from ..evaluation import Baseline, Results
 from ..hub import write_card
 from ..hub.card import copy_card
 from ..methods.during_training import check_one_shot
+from ..offloading.paging import is_paged
 from ..report import pruning_report
-from ..runtime.paging import is_paged
+from ..support.errors import PruningError
 from ..training import Teacher, heal
 from ..training.healing import check_in_memory
 from . import options

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..checks import check_choice, check_integer, check_keys, check_number, check_type
 from ..config import PruningConfig
-from ..errors import PruningError, suggest
+from ..support.checks import check_choice, check_integer, check_keys, check_number, check_type
+from ..support.errors import PruningError, suggest
 from .recipe_sections import build, mapping, read_calibration, read_evaluation, read_grid, read_healing
 from .values import read_yaml
 

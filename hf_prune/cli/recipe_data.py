@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calibration.readers import read_splits
-from ..calibration.rows import find_column
-from ..errors import PruningError
+from ..data.readers import read_splits
+from ..data.rows import find_column
 from ..evaluation.labelled import checked_texts, class_numbers
+from ..support.errors import PruningError
 from .recipe import Data
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..calibration.sources import DEFAULT_MIX, TextSource, located
 from ..calibration.statistics import names_statistics
-from ..checks import check_keys, check_type
 from ..config import PruningConfig
-from ..errors import PruningError
+from ..data.sources import DEFAULT_MIX, TextSource, located
 from ..evaluation import Evaluation, Task
+from ..support.checks import check_keys, check_type
+from ..support.errors import PruningError
 from ..training import HealConfig
 
 #: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,

@@ -14,7 +14,7 @@ from typing import Any
 from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
-from ..tables import format_table, markdown_table
+from ..support.tables import format_table, markdown_table
 from . import options
 from .experiment import check_targets, run_experiment
 from .pretrained_run import run_pretrained

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 
 _MOST_BYTES = 100_000
 #: Aliases of aliases can make a short file stand for an endless one.

@@ -6,14 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import internals
-from ..calibration.sources import is_hub_id
-from ..calibration.statistics import fingerprint
+from ..checkpoint.fingerprints import fingerprint
 from ..checkpoint.layout import extend_layout, read_layout
 from ..checkpoint.record import new_record, original_experts, original_sizes, stored_name, write_record
 from ..config import PruningConfig
-from ..errors import PruningError
-from ..formats import NEWEST_FORMAT
+from ..data.sources import is_hub_id
 from ..structures.candidates import routed_layers
 from ..structures.counts import ExpertCounts
 from ..structures.dense import DenseUnits
@@ -22,6 +19,9 @@ from ..structures.find import passed_over
 from ..structures.portable import describe, reconfigure
 from ..structures.routers import check_child_routing, route_to_children
 from ..structures.whole import WholeExperts
+from ..support import internals
+from ..support.errors import PruningError
+from ..support.formats import NEWEST_FORMAT
 from .planning import Budget, Plan
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ..allocation.selection import select_experts
 from ..config import PruningConfig
-from ..errors import PruningError
-from ..selection import select_experts
 from ..structures.counts import ExpertCounts
 from ..structures.experts import ExpertAtoms
 from ..structures.portable import describe
 from ..structures.whole import WholeExperts
+from ..support.errors import PruningError
 from .planning import Budget, Plan, Scorer
 
 #: A shape competes if its sparsity is no more than this further from the request than the nearest one's.

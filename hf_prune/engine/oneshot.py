@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..cache import digest
 from ..calibration import coverage
 from ..calibration.batches import Batch, describe_batches, load_batches
 from ..calibration.blockwise import collect_by_block
 from ..calibration.collect import Sums, Wanted, collect, statistic_shapes, united
 from ..calibration.objective import add_decoder_inputs, interleaved_parts
-from ..calibration.statistics import Statistics, as_statistics, fingerprint
+from ..calibration.statistics import Statistics, as_statistics
 from ..calibration.team import ALONE, Team
+from ..checkpoint.fingerprints import fingerprint
 from ..checkpoint.record import original_sizes, read_record
 from ..config import GRADIENT_STATISTICS, PruningConfig, method_of
-from ..interrupts import uninterrupted
-from ..runtime.offload import is_offloaded, take_over_offloaded, was_offloaded
-from ..runtime.paging import return_freed_memory, stored_like
+from ..offloading.borrowing import is_offloaded, take_over_offloaded, was_offloaded
+from ..offloading.paging import return_freed_memory, stored_like
 from ..runtime.running import input_device, measuring
 from ..structures.base import Target
 from ..structures.experts import ExpertAtoms
 from ..structures.find import find_targets
 from ..structures.refit import refit_input, refitted_weights
 from ..structures.whole import WholeExperts
+from ..support.cache import digest
+from ..support.interrupts import uninterrupted
 from .applying import apply_child_routing, apply_plan, check_layout, check_stock, note_pruning
 from .mixing import MixedBudget
 from .planning import Budget, Plan, Scorer, run_method

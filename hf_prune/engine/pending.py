@@ -19,16 +19,16 @@ from ..checkpoint.record import (
     write_record,
 )
 from ..config import PruningConfig, method_of
-from ..errors import PruningError
-from ..interrupts import uninterrupted
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..methods.during_training import TrainingConfig
-from ..runtime.offload import is_offloaded
+from ..offloading.borrowing import is_offloaded
+from ..runtime.zeros import release_zeros
 from ..structures.base import Target
 from ..structures.find import find_targets
 from ..structures.gates import Gate, gates_of
 from ..structures.listed import members_of
-from ..structures.zeros import release_zeros
+from ..support.errors import PruningError
+from ..support.interrupts import uninterrupted
 from .applying import apply_plan, check_layout, note_pruning
 from .planning import Budget, Plan, run_method
 

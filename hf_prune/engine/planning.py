@@ -10,13 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..allocation.selection import (
+    nearest_prefix,
+    removable_groups,
+    select_experts,
+    select_pattern,
+    select_units,
+    select_weights,
+)
 from ..config import PruningConfig, Score
-from ..errors import PruningError
-from ..selection import nearest_prefix, removable_groups, select_experts, select_pattern, select_units, select_weights
 from ..structures.base import Target
 from ..structures.experts import ExpertAtoms
 from ..structures.portable import describe
 from ..structures.whole import WholeExperts
+from ..support.errors import PruningError
 
 #: For each target's name, which of its weights or units stay.
 Plan = dict[str, Tensor]

@@ -7,11 +7,11 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.layout import clear_layout, read_layout
 from ..checkpoint.record import new_record, original_experts, own_config, recorded_targets, write_record
-from ..errors import PruningError
 from ..structures import portable
 from ..structures.candidates import candidates
 from ..structures.experts import ExpertAtoms
 from ..structures.listed import members_of
+from ..support.errors import PruningError
 from .upkeep import restore_masks
 
 

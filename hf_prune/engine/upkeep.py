@@ -3,9 +3,9 @@
 from torch import nn
 
 from ..checkpoint.record import read_record, recorded_targets, watch_state_loading
-from ..structures.lora import mask_adapter
+from ..runtime.lora import mask_adapter
+from ..runtime.zeros import keep_zeros, release_zeros
 from ..structures.weights import WeightTarget
-from ..structures.zeros import keep_zeros, release_zeros
 
 
 def restore_masks(model: nn.Module) -> None:

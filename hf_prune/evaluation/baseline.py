@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_tokenizer
-from ..calibration.naming import name_data
-from ..calibration.statistics import fingerprint
+from ..checkpoint.fingerprints import fingerprint, model_key
 from ..checkpoint.record import new_record
-from ..checks import Settings, check_integer, check_keys, check_type
-from ..errors import PruningError
+from ..data.naming import name_data
 from ..report import pruning_report
-from ..structures.lora import without_adapters
+from ..runtime.lora import without_adapters
+from ..support.cache import Cache
+from ..support.checks import Settings, check_integer, check_keys, check_type
+from ..support.errors import PruningError
 from . import classification, costs
 from .domains import domain_chunks, named_texts
 from .labelled import read_labelled

@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from ..cache import Cache, model_key
 from ..calibration.batches import describe_batches
 from ..calibration.collect import united
-from ..calibration.statistics import Statistics, as_statistics, fingerprint
+from ..calibration.statistics import Statistics, as_statistics
+from ..checkpoint.fingerprints import fingerprint, model_key
 from ..config import PruningConfig
 from ..engine.oneshot import OneShot
-from ..errors import PruningError
 from ..methods.during_training import check_one_shot
+from ..support.cache import Cache
+from ..support.errors import PruningError
 
 
 def calibrate_for_all(

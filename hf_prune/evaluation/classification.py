@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import Cache
 from ..calibration.batches import Batch
-from ..errors import PruningError
 from ..runtime.running import measuring
+from ..support.cache import Cache
+from ..support.errors import PruningError
 from .intervals import jackknife, share_change
 from .labelled import Labelled
 from .results import Metric

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..cache import Cache, tokenizer_key
 from ..calibration.batches import context_length, resolve_tokenizer
-from ..calibration.naming import name_data
-from ..calibration.sources import BUILT_IN, TextSource, located, unexpanded_mix
+from ..checkpoint.fingerprints import tokenizer_key
+from ..data.naming import name_data
+from ..data.sources import BUILT_IN, TextSource, located, unexpanded_mix
+from ..support.cache import Cache
 from .language import text_chunks
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
-from ..calibration.readers import TABLE_HINT
-from ..calibration.rows import by_plain_name
-from ..errors import PruningError, suggest
+from ..data.readers import TABLE_HINT
+from ..data.rows import by_plain_name
+from ..support.errors import PruningError, suggest
 
 #: Model inputs, and the true class of each example.
 Labelled = list[tuple[Batch, Tensor]]

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from ..cache import Cache, model_key
 from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
-from ..calibration.texts import sample_texts
-from ..checks import check_integer
-from ..errors import PruningError
+from ..checkpoint.fingerprints import model_key
+from ..data.texts import sample_texts
+from ..runtime.lora import without_adapters
 from ..runtime.running import measuring
-from ..structures.lora import without_adapters
+from ..support.cache import Cache
+from ..support.checks import check_integer
+from ..support.errors import PruningError
 from .intervals import mean_change
 from .results import Metric
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ..errors import PruningError
-from ..formats import read_versioned, write_versioned
-from ..tables import format_bytes, format_table
+from ..support.errors import PruningError
+from ..support.formats import read_versioned, write_versioned
+from ..support.tables import format_bytes, format_table
 
 RESULTS_NAME = "evaluation.json"
 #: A header and rows.

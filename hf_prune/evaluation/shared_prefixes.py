@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from .. import internals
-from ..runtime.attention import SparseAttention
+from ..kernels.attention import SparseAttention
 from ..runtime.running import input_device
+from ..support import internals
 
 Tokens = list[int]
 _SCORED_TOKENS = 1024

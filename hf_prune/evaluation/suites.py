@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import internals
-from ..calibration.readers import local_copy, read_splits
-from ..checks import Settings, check_integer
-from ..errors import PruningError, suggest
+from ..data.readers import local_copy, read_splits
+from ..support import internals
+from ..support.checks import Settings, check_integer
+from ..support.errors import PruningError, suggest
 
 
 @dataclass

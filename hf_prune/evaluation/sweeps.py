@@ -13,14 +13,14 @@ from torch import nn
 from transformers.utils import logging
 
 from ..api import apply_pruning
-from ..checks import check_number
 from ..config import PruningConfig
-from ..errors import PruningError, suggest
-from ..files import staged
-from ..formats import write_versioned
 from ..methods import RandomConfig
 from ..report import kept_shares, pruning_report
-from ..tables import format_bytes, format_table, markdown_table, markdown_text
+from ..support.checks import check_number
+from ..support.errors import PruningError, suggest
+from ..support.files import staged
+from ..support.formats import write_versioned
+from ..support.tables import format_bytes, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
 from .calibrating import calibrate_for_all
 from .results import Results, Table

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..cache import Cache, tokenizer_key
+from ..checkpoint.fingerprints import tokenizer_key
+from ..runtime.lora import without_adapters
 from ..runtime.running import keeping_random_state, measuring
-from ..structures.lora import without_adapters
+from ..support.cache import Cache
 from .intervals import jackknife, mean_change, share_change
 from .results import Metric
 from .shared_prefixes import can_share_prefixes

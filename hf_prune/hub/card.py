@@ -11,14 +11,14 @@ from urllib.parse import unquote
 
 from transformers import PreTrainedModel
 
-from ..calibration.sources import is_hub_id
-from ..calibration.statistics import fingerprint
+from ..checkpoint.fingerprints import fingerprint
 from ..checkpoint.record import TAGS, new_record, read_record
-from ..errors import PruningError
+from ..data.sources import is_hub_id
 from ..evaluation import plots
 from ..evaluation.results import RESULTS_NAME, Results
-from ..files import staged
 from ..report import kept_shares
+from ..support.errors import PruningError
+from ..support.files import staged
 from .card_text import card_text
 from .loading_snippet import head_of
 

@@ -10,7 +10,7 @@ from ..config import PruningConfig
 from ..evaluation.costs import sizes
 from ..evaluation.results import Results
 from ..report import pruning_report
-from ..tables import format_bytes, markdown_table, markdown_text
+from ..support.tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
 
 _RUNTIME = "Compact experts run on hf_prune's own kernels, so a change in speed is not all pruning's."

@@ -7,12 +7,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..calibration.sources import is_hub_id
 from ..checkpoint.pretrained import load_model, load_processor
 from ..checkpoint.saving import is_weights
 from ..config import CONFIG_NAME
-from ..errors import PruningError
+from ..data.sources import is_hub_id
 from ..evaluation.results import RESULTS_NAME, Results
+from ..support.errors import PruningError
 from .card import (
     CARD_NAME,
     PLOTS,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..config import PruningConfig
-from ..errors import PruningError
+from ..support.errors import PruningError
 
 
 @dataclass(kw_only=True)

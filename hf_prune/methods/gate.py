@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..checks import check_fraction, check_number
 from ..config import register_method
-from ..errors import PruningError
 from ..structures.base import Target
 from ..structures.gates import gates_of
+from ..support.checks import check_fraction, check_number
+from ..support.errors import PruningError
 from .during_training import TrainingConfig
 
 

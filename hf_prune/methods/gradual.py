@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..checks import check_fraction, check_integer
 from ..config import register_method
-from ..errors import PruningError
+from ..support.checks import check_fraction, check_integer
+from ..support.errors import PruningError
 from . import magnitude
 from .during_training import TrainingConfig
 

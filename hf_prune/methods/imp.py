@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ..checks import check_choice, check_fraction, check_integer, check_number
 from ..config import register_method
-from ..errors import PruningError
+from ..support.checks import check_choice, check_fraction, check_integer, check_number
+from ..support.errors import PruningError
 from . import magnitude
 from .during_training import TrainingConfig
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..checks import check_fraction, check_integer
+from ..allocation.selection import select_pattern, select_weights
 from ..config import PruningConfig, register_method
-from ..errors import PruningError
-from ..selection import select_pattern, select_weights
 from ..structures.refit import damped_cholesky
 from ..structures.weights import WeightTarget
+from ..support.checks import check_fraction, check_integer
+from ..support.errors import PruningError
 
 
 @dataclass(kw_only=True)

@@ -1,1 +1,1 @@
-"""Modules and kernels that run pruned shapes."""
+"""The modules and hooks that a pruned model runs with."""

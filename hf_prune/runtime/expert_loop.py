@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .matmul import product
+from ..kernels.matmul import product
 
 #: `observe(expert, site, inputs, node)` returns the tensor to go on with in place of `node`. The sites are
 #: "gate_up_proj" and "down_proj", where `node` is the product's output; "atoms", where it is the activations; and

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from .. import internals
+from ..kernels.dispatch import choose_kernel
+from ..support import internals
 from . import stock
-from .dispatch import choose_kernel
 from .expert_loop import ExpertObserver, ExpertParts, PostNorm, run_experts
 from .routes import ChildRouting, routes_of_scaled_rows
 

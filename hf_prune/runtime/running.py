@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..kernels.matmul import WideProducts, is_emulated
 from .experts import looped
-from .matmul import WideProducts, is_emulated
 from .stock import is_stock, stock_problem
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 from .sparse import SparseLinear
 from .stock import GATE_SUFFIX
 

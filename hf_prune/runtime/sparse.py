@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .matmul import cpu_kernels, is_emulated, is_plain
+from ..kernels.matmul import cpu_kernels, is_emulated, is_plain
 
 #: `scripts/benchmark_sparse.py` measures the speed-up around these bounds.
 MOST_DENSITY, FEWEST_ROWS, FEWEST_WEIGHTS = 0.13, 32, 1 << 19

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
+from ..support import internals
 
 #: Ends the name of a parameter that holds the gates of another, during training.
 GATE_SUFFIX = "_pruning_gate"

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from .zeros import keep_zeros
+from ..runtime.zeros import keep_zeros
 
 
 @dataclass

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..errors import PruningError
 from ..runtime.stock import is_stock
+from ..support.errors import PruningError
 from . import layers, portable
 from .routers import block_name
 from .whole import WholeExperts

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
+from ..offloading.borrowing import carry_placement
+from ..offloading.paging import stored_like
 from ..runtime import stock
 from ..runtime.experts import CompactExperts, looped, unsupported_layout
-from ..runtime.offload import carry_placement
-from ..runtime.paging import stored_like
+from ..runtime.zeros import carry_zeros, release_zeros
+from ..support import internals
 from . import layers
 from .base import Observation, Observer, Slot, UnitTarget
-from .zeros import carry_zeros, release_zeros
 
 
 class ExpertAtoms(UnitTarget):

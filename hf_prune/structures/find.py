@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..config import PruningConfig
-from ..errors import PruningError, suggest
+from ..support.errors import PruningError, suggest
 from . import layers
 from .base import Target
 from .candidates import candidates, lineage, shared_parameters

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from ..runtime.offload import is_offloaded
-from ..runtime.paging import stored_like
-from .zeros import carry_zeros
+from ..offloading.borrowing import is_offloaded
+from ..offloading.paging import stored_like
+from ..runtime.zeros import carry_zeros
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (nn.Linear, Conv1D, *CONVOLUTIONS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 from .base import Target, UnitTarget
 from .dense import DenseUnits
 from .experts import ExpertAtoms

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import PruningError
 from ..runtime.routes import ChildRouting
+from ..support.errors import PruningError
 from .experts import ExpertAtoms
 
 _TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")

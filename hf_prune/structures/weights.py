@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..offloading.paging import stored_like
 from ..runtime.experts import looped
-from ..runtime.paging import stored_like
 from ..runtime.stock import flags_of
 from . import layers
 from .base import Observation, Observer, Slot, Target

@@ -6,16 +6,16 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
 
-from .. import internals
 from ..api import finalize_pruning
 from ..checkpoint.record import TAGS, read_record
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
-from ..errors import PruningError
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..report import pruning_report
-from ..structures.lora import has_adapters, without_adapters
-from ..structures.zeros import rezero
+from ..runtime.lora import has_adapters, without_adapters
+from ..runtime.zeros import rezero
+from ..support import internals
+from ..support.errors import PruningError
 from .gates import GateSchedule
 from .gradual import GradualSchedule
 from .imp import IMPSchedule

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from .. import internals
 from ..checkpoint.record import new_record, recorded_targets, write_record
-from ..checks import check_choice
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
-from ..errors import PruningError
 from ..runtime.experts import CompactExperts
+from ..support import internals
+from ..support.checks import check_choice
+from ..support.errors import PruningError
 
 
 def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:

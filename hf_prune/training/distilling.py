@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.utils import logging
 
-from ..errors import PruningError
 from ..runtime.running import input_device, keeping_random_state
+from ..support.errors import PruningError
 from .teacher import HealConfig, Teacher
 
 _ADAPTER = "default"

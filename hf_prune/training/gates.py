@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.pending import Pending, pending_of
-from ..errors import PruningError
 from ..structures.gates import gates_of
+from ..support.errors import PruningError
 from .schedule import Run, Schedule
 
 _LEARNING_RATE = 0.03

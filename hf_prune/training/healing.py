@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .. import internals
 from ..checkpoint.pretrained import load_model
 from ..checkpoint.record import new_record, own_config, read_record, write_record
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
-from ..errors import PruningError
-from ..interrupts import uninterrupted
-from ..runtime.offload import was_offloaded
+from ..offloading.borrowing import was_offloaded
+from ..runtime.lora import has_adapters, shadowed
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
 from ..structures import layers
 from ..structures.candidates import inner_layers
-from ..structures.lora import has_adapters, shadowed
+from ..support import internals
+from ..support.errors import PruningError
+from ..support.interrupts import uninterrupted
 from .teacher import HealConfig, Teacher
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from ..checkpoint.record import new_record, stored_tensors, write_record
 from ..engine.pending import Pending, warn_and_note
 from ..engine.upkeep import restore_masks
-from ..errors import PruningError, suggest
-from ..files import save_tensors
+from ..support.errors import PruningError, suggest
+from ..support.files import save_tensors
 from .schedule import Run, Schedule
 
 

@@ -13,16 +13,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ..cache import Cache, model_key
 from ..calibration.batches import Batch, load_batches, make_batches
-from ..calibration.naming import name_data
 from ..calibration.objective import add_decoder_inputs
-from ..calibration.sources import DEFAULT_MIX, unexpanded_mix
 from ..calibration.statistics import as_statistics
-from ..checks import Settings, check_integer, check_number
+from ..checkpoint.fingerprints import model_key
 from ..config import PruningConfig
-from ..errors import PruningError
+from ..data.naming import name_data
+from ..data.sources import DEFAULT_MIX, unexpanded_mix
 from ..runtime.running import measuring
+from ..support.cache import Cache
+from ..support.checks import Settings, check_integer, check_number
+from ..support.errors import PruningError
 
 #: The teacher's most likely classes are kept one by one, and the rest as one.
 _TOP = 128

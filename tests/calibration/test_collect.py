@@ -19,7 +19,7 @@ from hf_prune import (
 from hf_prune.calibration import blockwise, objective
 from hf_prune.engine import oneshot
 from hf_prune.evaluation import Reference
-from hf_prune.runtime.paging import on_disk
+from hf_prune.offloading.paging import on_disk
 from tests import tiny
 
 FISHER = FisherConfig(sparsity=0.5, group_size=1)

@@ -18,8 +18,8 @@ from hf_prune import (
 )
 from hf_prune.calibration import collect, progress
 from hf_prune.cli.main import main
-from hf_prune.files import default_folder
-from hf_prune.runtime import paging
+from hf_prune.offloading import paging
+from hf_prune.support.files import default_folder
 from tests import tiny
 from tests.calibration.two_processes import CASES
 

@@ -6,8 +6,8 @@ import torch
 
 from hf_prune import FisherConfig, PruningError, TextSource, apply_pruning, calibrate
 from hf_prune.calibration.batches import load_batches
-from hf_prune.calibration.python_corpus import python_corpus
-from hf_prune.calibration.readers import read_splits
+from hf_prune.data.python_corpus import python_corpus
+from hf_prune.data.readers import read_splits
 from tests import tiny
 
 TEXTS = ["Première ligne, avec une virgule.", "第二行", "NA", "007"]

@@ -7,7 +7,7 @@ import torch
 from sklearn import metrics
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning
-from hf_prune.cache import model_key
+from hf_prune.checkpoint.fingerprints import model_key
 from hf_prune.evaluation import Baseline, Evaluation, classification_metric
 from hf_prune.evaluation.labelled import read_labelled
 from hf_prune.evaluation.memory import peak_bytes

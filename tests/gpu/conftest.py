@@ -1,6 +1,6 @@
 import pytest
 
-from hf_prune.runtime.dispatch import GPU_SWITCH
+from hf_prune.kernels.dispatch import GPU_SWITCH
 
 
 @pytest.fixture(autouse=True)

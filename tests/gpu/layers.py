@@ -61,7 +61,7 @@ def check(forward, layer, hidden, index, weights):
 
 
 if __name__ == "__main__":
-    from hf_prune.runtime import gpu_experts
+    from hf_prune.kernels import gpu_experts
 
     torch.use_deterministic_algorithms(True)  # fills new tensors with NaN, so a value that is never written shows
     for kind in KINDS:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_prune.runtime.dispatch import choose_kernel
+from hf_prune.kernels.dispatch import choose_kernel
 from hf_prune.runtime.routes import ChildRouting
 from tests.gpu import layers
 
@@ -64,7 +64,7 @@ def test_all_pairs_may_choose_one_expert_or_none(tokens):
 
 
 def test_tiles_cut_to_a_smaller_shared_memory_equal_the_reference(monkeypatch):
-    from hf_prune.runtime import gpu_tiles
+    from hf_prune.kernels import gpu_tiles
 
     monkeypatch.setattr(gpu_tiles, "_fitted", lambda tiles, size, _: [gpu_tiles.fit(t, size, 99 << 10) for t in tiles])
     layer = layers.build(WIDTHS, 320, dtype=torch.bfloat16)
@@ -99,7 +99,7 @@ def test_compiles_whole_before_any_eager_call_and_for_any_number_of_tokens(kind)
 
 
 def test_child_routing_stops_part_of_the_way_through_an_expert():
-    from hf_prune.runtime import gpu_experts
+    from hf_prune.kernels import gpu_experts
 
     def forward(layer, hidden, *ranked):
         return gpu_experts.forward(layer, hidden, *layer.child_routing(layer.widths, *ranked))

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from hf_prune import MagnitudeConfig, PruningError, apply_pruning
 from hf_prune.evaluation import Baseline, Evaluation, Metric, Results
 from hf_prune.hub import write_card
-from hf_prune.tables import markdown_table
+from hf_prune.support.tables import markdown_table
 from tests import tiny
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hf_prune import RandomConfig, apply_pruning
-from hf_prune.runtime import cpu_experts
+from hf_prune.kernels import cpu_experts
 from hf_prune.runtime.experts import CompactExperts
 from tests import tiny
 

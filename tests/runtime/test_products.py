@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from hf_prune import MagnitudeConfig, apply_pruning, finalize_pruning
-from hf_prune.runtime import attention, cpu_matmul, cpu_sparse, matmul, sparse
+from hf_prune.kernels import attention, cpu_matmul, cpu_sparse, matmul
+from hf_prune.runtime import sparse
 from hf_prune.runtime.sparse import SparseLinear
 from tests import tiny
 

@@ -20,8 +20,8 @@ from hf_prune import (
     calibrate,
     pruning_report,
 )
+from hf_prune.allocation.selection import removable_groups, select_experts
 from hf_prune.methods import reap
-from hf_prune.selection import removable_groups, select_experts
 from hf_prune.structures.candidates import routed_layers
 from tests import families, tiny
 from tests.family_survey import assert_reloads, assert_same_choices

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checks import Settings
-from ..errors import PruningError
+from ..support.checks import Settings
+from ..support.errors import PruningError
 from .python_corpus import python_corpus
 from .readers import is_data_file, local_copy, read_path, split_files
 

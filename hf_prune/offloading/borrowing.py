@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
-from ..errors import PruningError
-from ..files import default_folder
+from ..support import internals
+from ..support.errors import PruningError
+from ..support.files import default_folder
 from .paging import is_paged, on_disk
 
 _DEVICE, _SOURCE = "_hf_prune_runs_on", "_hf_prune_source"

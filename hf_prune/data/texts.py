@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 from .rows import row_text
 from .sources import TextSource, as_mix, open_tables
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.sparse import skip_zeros
+from .sparse import skip_zeros
 
 _KEEPERS = "_hf_prune_zero_keepers"
 

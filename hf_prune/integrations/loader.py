@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers.quantizers import HfQuantizer
 
-from .. import internals
-from ..errors import PruningError
-from ..structures.zeros import keep_zeros
-from . import bitmask
-from .layout import NAME, CompactLayout, apply_layout, bitmask_conversions, check_depth, prepare_for_saving
-from .record import read_record, stored_name, watch_state_loading
-from .shards import saved_shapes
+from ..checkpoint import bitmask
+from ..checkpoint.layout import NAME, CompactLayout, apply_layout, bitmask_conversions, check_depth, prepare_for_saving
+from ..checkpoint.record import read_record, stored_name, watch_state_loading
+from ..checkpoint.shards import saved_shapes
+from ..runtime.zeros import keep_zeros
+from ..support import internals
+from ..support.errors import PruningError
 
 
 class CompactLoader(HfQuantizer):

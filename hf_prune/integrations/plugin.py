@@ -8,13 +8,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.quantizers import register_quantization_config, register_quantizer
 
-from .checkpoint.layout import NAME, CompactLayout
-from .checkpoint.loader import CompactLoader
-from .checkpoint.record import KEY, read_record
-from .checkpoint.saving import save_whole
-from .engine.pending import pending_of
-from .engine.upkeep import restore_masks
-from .structures.lora import has_adapters, mask_adapter
+from ..checkpoint.layout import NAME, CompactLayout
+from ..checkpoint.record import KEY, read_record
+from ..checkpoint.saving import save_whole
+from ..engine.pending import pending_of
+from ..engine.upkeep import restore_masks
+from ..runtime.lora import has_adapters, mask_adapter
+from .loader import CompactLoader
 
 register_quantization_config(NAME)(CompactLayout)
 
@@ -48,7 +48,7 @@ def _push_to_hub(model: Any, repo_id: str, **options: Any) -> Any:
     # The stock method writes a generic card, and leaves older weights in the repository to be loaded in place of these.
     if read_record(model) is None or has_adapters(model):
         return _stock_push(model, repo_id, **options)
-    from .hub import push
+    from ..hub import push
 
     return push(model, repo_id, tokenizer=False, **options)
 

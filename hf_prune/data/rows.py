@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..errors import PruningError, suggest
+from ..support.errors import PruningError, suggest
 from .readers import TABLE_HINT
 from .sources import TextSource
 

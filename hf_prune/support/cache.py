@@ -9,19 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from .checkpoint.record import KEY
 from .errors import PruningError
 from .files import default_folder, save_tensors
-from .runtime.running import input_device
 
 #: Raise it when a change here makes older entries wrong.
 _VERSION = 1
-_NOT_IN_KEY = {KEY, "training", "name_or_path", "_name_or_path", "architectures", "hf_device_map", "model_tags"}
-_NOT_IN_KEY.add("is_swiglu")  # compact experts find it out when they first decode
 
 
 class Cache:
@@ -62,30 +57,3 @@ def digest(*parts: Any) -> str:
         return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(bits.data)
 
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=stand_in).encode())
-
-
-def model_key(model: Any) -> str:
-    """Covers every weight, the configs, each module's plain settings, the kind of device and the libraries."""
-
-    def settings(values: dict[str, Any]) -> str:
-        return repr(sorted((key, repr(value)) for key, value in values.items() if key not in _NOT_IN_KEY))
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, dict | list | tuple):
-            return bool(value) and all(map(is_plain, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, int | float | str)
-
-    configs: list[Any] = [getattr(model, name, None) for name in ("config", "generation_config")]
-    return digest(
-        [*model.named_parameters(), *model.named_buffers()],
-        [settings(config.to_dict()) for config in configs if hasattr(config, "to_dict")],
-        [(type(m).__name__, settings({k: v for k, v in vars(m).items() if is_plain(v)})) for m in model.modules()],
-        (input_device(model).type, torch.__version__, transformers.__version__),
-    )
-
-
-def tokenizer_key(tokenizer: Any) -> str:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = json.loads(backend.to_str()) if backend else {"vocabulary": sorted(tokenizer.get_vocab().items())}
-    last_call = {"padding": None, "truncation": None}
-    return digest({**rules, **last_call}, tokenizer.special_tokens_map, tokenizer.chat_template)

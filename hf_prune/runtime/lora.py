@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 from .zeros import keepers_of
 
 

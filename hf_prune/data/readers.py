@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..errors import PruningError, suggest
+from ..support.errors import PruningError, suggest
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _PLAIN_TEXT = (".txt", ".md", ".rst", ".py")

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import PruningError
+from ..support.errors import PruningError
 
 _FOLDER = "_hf_prune_folder"
 #: The pause between rounds of dropping pages: at least so long, and so long for each tensor.

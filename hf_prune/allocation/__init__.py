@@ -1,0 +1,1 @@
+"""Scores and costs in, choices out. Nothing here sees a model."""

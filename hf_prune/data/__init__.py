@@ -1,0 +1,1 @@
+"""Reading files, folders and data sets, and turning their rows into text."""

@@ -1,0 +1,1 @@
+"""Errors, checks of settings, files and tables: what every other part uses."""
