@@ -10,7 +10,7 @@ from typing import Any, Self
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..checkpoint.fingerprints import fingerprint
+from ..checkpoint.fingerprints import fingerprint, matches
 from ..support.errors import PruningError
 from ..support.files import save_tensors
 from ..support.formats import FORMAT_VERSION, check_format_version
@@ -76,9 +76,10 @@ class Statistics:
 
     def check(self, model: nn.Module, wanted: Wanted) -> None:
         """Refuse statistics that are of another model, or lack what is wanted."""
-        if self.model != fingerprint(model):
+        if not matches(self.model, fingerprint(model)):
             raise PruningError(
-                "These statistics were taken from another model, or from this one with other weights. Calibrate again."
+                "These statistics were taken from another model, or from this one with other weights, buffers or "
+                "config. Calibrate again."
             )
         for target, names in wanted.items():
             for name, shape in statistic_shapes(target, names).items():

@@ -5,11 +5,12 @@ import gc
 import json
 import os
 
-from ..checkpoint.fingerprints import fingerprint
+from ..checkpoint.fingerprints import fingerprint, matches
 from ..checkpoint.pretrained import load_config, load_processor
 from ..checkpoint.record import KEY
 from ..evaluation import Baseline
 from ..hub import write_card
+from ..offloading.borrowing import take_over_offloaded
 from ..support.errors import PruningError
 from . import options
 
@@ -31,15 +32,16 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
     processor = load_processor(args.model)
     model = options.load_on_device(unpruned, args.device, args.low_memory)
-    if args.unpruned is None and record.get("base_fingerprint") != fingerprint(model):
+    if args.unpruned is None and not matches(record.get("base_fingerprint", ""), fingerprint(model)):
         raise PruningError(
-            f"The weights that were pruned are not those of {unpruned} now: they were trained or cast first, or it has "
-            "changed. Name the model to compare with, by --unpruned."
+            f"The weights that were pruned are not those of {unpruned} now: they were trained, cast or configured "
+            "first, or it has changed. Name the model to compare with, by --unpruned."
         )
     baseline = Baseline(model, evaluation, load_processor(unpruned) if processor is None else processor)
     del model
     gc.collect()
     model = options.load_on_device(args.model, args.device, args.low_memory)
+    take_over_offloaded(model)  # to count its zeros
     results = baseline.compare(model)
     print(json.dumps(results.to_dict(), indent=2) if args.json else results)
     if args.card:

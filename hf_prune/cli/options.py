@@ -107,6 +107,7 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
         if domain.keys() & texts.keys():
             raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
         texts |= domain
+    length = length if texts else Evaluation.length
     labelled = {} if args.labelled is None else _labelled(args.labelled, args.split or "test", args.local_data)
     return Evaluation(
         texts=texts,

@@ -84,6 +84,8 @@ def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Eval
     if not run_code and any(task.is_file for task in tasks):
         raise PruningError("A task file can name code to run, so a recipe may use one only with --run-code.")
     domains = {name: _sources(f"evaluation.texts.{name}", text) for name, text in texts.items()}
+    if values.get("texts", {}) is None:  # this run turns off the texts that others share
+        values = {key: value for key, value in values.items() if key not in ("samples", "length")}
     return Evaluation(**{**values, "texts": domains, "tasks": tasks}, run_code=run_code, local_data=local_data)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..calibration.batches import Batch, context_length, is_causal_lm, resolve_tokenizer
-from ..checkpoint.fingerprints import fingerprint, model_key
+from ..calibration.batches import Batch, is_causal_lm, resolve_tokenizer
+from ..checkpoint.fingerprints import fingerprint, has_user_hooks, model_key
 from ..checkpoint.record import new_record
 from ..data.naming import name_data
 from ..report import pruning_report
@@ -63,6 +63,8 @@ class Evaluation(Settings):
 
     def __post_init__(self) -> None:
         self.texts = named_texts(self.texts)
+        if not self.texts and self.samples not in (_DEFAULT_SAMPLES, {}):
+            raise PruningError(f"samples={self.samples!r} would have no effect: it needs texts.")
         given = self.samples if isinstance(self.samples, Mapping) else dict.fromkeys(self.texts, self.samples)
         check_keys("samples", given, self.texts)
         self.samples = {name: check_integer("samples", given.get(name, _DEFAULT_SAMPLES), 1) for name in self.texts}
@@ -74,6 +76,19 @@ class Evaluation(Settings):
             check_integer("batch_size", self.batch_size, 1)
         for name in ("run_code", "speed"):
             check_type(name, getattr(self, name), bool)
+
+    def check_all_used(self) -> None:
+        """Refuse a setting that nothing would read."""
+        has_labels = self.labelled is not None
+        for name, is_used, needs in (
+            ("length", self.texts, "texts"),
+            ("labelled_name", has_labels, "labelled data"),
+            ("batch_size", self.tasks or has_labels, "tasks or labelled data"),
+            ("timed_tokens", not has_labels, "a model that is not timed on labelled data"),
+            ("seed", self.texts or self.tasks or (self.speed and not has_labels), "texts, tasks or inputs to draw"),
+        ):
+            if not is_used and getattr(self, name) != getattr(Evaluation, name):
+                raise PruningError(f"{name}={getattr(self, name)!r} would have no effect: it needs {needs}.")
 
     @property
     def has_quality(self) -> bool:
@@ -90,8 +105,12 @@ class Baseline:
     """
 
     def __init__(self, model: Any, evaluation: Evaluation, tokenizer: Any = None) -> None:
+        evaluation.check_all_used()
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
+        self._generates = is_causal_lm(without_adapters(model)) and not self._labelled
+        self._timed = self._timed_batch(model, chunks) if evaluation.speed else None
+        self._fingerprint, self._hooked = fingerprint(model, bool(self._tasks)), has_user_hooks(model)
         key, self._earlier_steps = model_key(model), len(new_record(without_adapters(model))["configs"])
         self._references = {name: Reference(model, ids, self.cache, key) for name, ids in chunks.items()}
         self._chunk_counts = {name: len(ids) for name, ids in chunks.items()}
@@ -100,8 +119,6 @@ class Baseline:
             self._classes, count = classification.predict(model, key, self._labelled, self.cache)
             names = getattr(getattr(model, "config", None), "id2label", None) or {}
             self._class_names = [str(names.get(n, n)).removeprefix("LABEL_") for n in range(count)]
-        self._generates = is_causal_lm(without_adapters(model))
-        self._timed = self._timed_batch(model, chunks) if evaluation.speed else None
         self._costs = self._measure_costs({"before": model})["before"]
 
     def _read_data(self, model: Any, tokenizer: Any) -> dict[str, list[torch.Tensor]]:
@@ -136,14 +153,17 @@ class Baseline:
     def _task_scores(self, run: TaskRun, model: Any, key: str) -> Any:
         return run.scores(model, key, self._tokenizer, self.cache, self.evaluation.batch_size)
 
-    def _timed_batch(self, model: Any, chunks: Mapping[str, list[torch.Tensor]]) -> Batch | None:
+    def _timed_batch(self, model: Any, chunks: Mapping[str, list[torch.Tensor]]) -> Batch:
         """Real inputs if there are any, for what a mixture of experts costs depends on its routing."""
-        if not self._generates:
-            return self._labelled[0][0] if self._labelled else None
-        length = min(self.evaluation.timed_tokens, context_length(without_adapters(model)))
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(model.get_input_embeddings().num_embeddings, (length,), generator=generator)
-        return Batch({"input_ids": next(iter(chunks.values()), [ids])[0][None, :length]}, [0])
+        if chunks:
+            first_domain = next(iter(chunks.values()))
+            return Batch({"input_ids": first_domain[0][None, : self.evaluation.timed_tokens]}, [0])
+        if self._labelled:
+            return self._labelled[0][0]
+        batch = costs.random_batch(without_adapters(model), self.evaluation.timed_tokens, self.evaluation.seed)
+        if not batch.tokens and self.evaluation.timed_tokens != Evaluation.timed_tokens:
+            raise PruningError("timed_tokens would have no effect: this model reads no tokens.")
+        return batch
 
     def _measure_costs(self, models: Mapping[str, Any]) -> dict[str, dict[str, float]]:
         running = costs.running_costs(models, self._timed, self._generates) if self._timed else {}
@@ -180,7 +200,9 @@ class Baseline:
             costs={name: (old[name], value) for name, value in measured["after"].items()},
             confusion=confusion,
             timing=costs.describe_timing(model, self._timed, self._generates) if self._timed else None,
-            model=fingerprint(model),
+            model=fingerprint(model, bool(self._tasks)),
+            baseline_model=self._fingerprint,
+            hooked=self._hooked or has_user_hooks(model),
             earlier_steps=self._earlier_steps,
         )
 

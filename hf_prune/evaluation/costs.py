@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
-from ..calibration.batches import Batch
+from ..calibration.batches import Batch, context_length
 from ..report import PruningReport
 from ..runtime.running import eval_mode, input_device
+from ..support.errors import PruningError
 from .memory import peak_bytes
 from .speed import decode, median_seconds
 
@@ -24,6 +26,28 @@ _SECONDS, _FEWEST, _MOST = 1.0, 3, 101
 def sizes(report: PruningReport) -> dict[str, tuple[float, float]]:
     """Each size before any pruning, and now."""
     return {name: (getattr(report, f"{name}_before"), getattr(report, f"{name}_after")) for name in _SIZES}
+
+
+def random_batch(model: nn.Module, tokens: int, seed: int) -> Batch:
+    """One sample to time the model on, in the shape that its config gives."""
+    name, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    generator = torch.Generator().manual_seed(seed)
+    if name == "input_ids":
+        shape = (1, min(tokens, context_length(model)))
+        inputs = {name: torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)}
+    elif name == "pixel_values" and hasattr(config, "image_size") and not hasattr(config, "num_frames"):
+        sides = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
+        inputs = {name: torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=generator)}
+    elif name == "input_features" and config.model_type == "whisper":
+        inputs = {name: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)}
+    else:
+        raise PruningError(
+            f"The config of this {type(model).__name__} does not give the shape of its inputs, so it cannot be timed. "
+            "Give labelled data, or pass speed=False (--no-speed)."
+        )
+    if config.is_encoder_decoder and name != "pixel_values":
+        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long)
+    return Batch(inputs, [0])
 
 
 def running_costs(models: Mapping[str, Any], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:

@@ -7,14 +7,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from transformers.utils import logging
 
+from ..checkpoint.fingerprints import NOT_FOR_GREEDY_DECODING, SAMPLING_SETTINGS
 from . import shared_prefixes
-
-#: Settings of a generation config that have no effect on greedy decoding of a set number of tokens.
-_HARMLESS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"),
-    *("max_length", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
-    *("transformers_version", "_from_model_config"),
-)
 
 
 class SharingLM(HFLM):
@@ -27,8 +21,8 @@ class SharingLM(HFLM):
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         options = [normalize_gen_kwargs(request.args[1], self.max_gen_toks) for request in requests]
         config = self.model.generation_config
-        is_plain = config.to_diff_dict().keys() <= set(_HARMLESS) and all(
-            not o["do_sample"] and o.keys() <= {"until", "max_gen_toks", *_HARMLESS[3:8]} for o in options
+        is_plain = config.to_diff_dict().keys() <= NOT_FOR_GREEDY_DECODING and all(
+            not o["do_sample"] and o.keys() <= {"until", "max_gen_toks", *SAMPLING_SETTINGS} for o in options
         )
         if not is_plain or max(o["max_gen_toks"] for o in options) >= self.max_length:
             return super().generate_until(requests, disable_tqdm)

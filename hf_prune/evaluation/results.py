@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from ..checkpoint.fingerprints import matches
 from ..support.errors import PruningError
 from ..support.formats import read_versioned, write_versioned
 from ..support.tables import format_bytes, format_table
@@ -78,6 +79,12 @@ class Metric:
         return [self.dataset, self.name, self.show(self.before), self.show(self.after), change, interval, self.examples]
 
 
+def _longer_if_same(first: str, second: str) -> str:
+    """Of two fingerprints of one model, the one that covers more. Empty if they are of two models."""
+    short, long = sorted((first, second), key=len)
+    return long if matches(short, long) else ""
+
+
 @dataclass(kw_only=True)
 class Results:
     """`print` it for tables. `results["wiki", "kl"]` is one of its metrics."""
@@ -93,6 +100,10 @@ class Results:
     model: str
     #: How many times the model that it is compared with had been pruned itself.
     earlier_steps: int = 0
+    #: The fingerprint of the model that it is compared with.
+    baseline_model: str | None = None
+    #: Whether either model ran with hooks, which no checkpoint holds.
+    hooked: bool = False
 
     def __getitem__(self, key: tuple[str, str]) -> Metric:
         return {(metric.dataset, metric.name): metric for metric in self.metrics}[key]
@@ -108,11 +119,15 @@ class Results:
         return text if self.earlier_steps else None
 
     def added_to(self, older: Self) -> Self:
-        """These results, with whatever else was measured on the same model before."""
-        if (older.model, older.earlier_steps) != (self.model, self.earlier_steps):
+        """These results, with whatever else was measured on the same model before, against the same baseline."""
+        model, baseline = _longer_if_same(self.model, older.model), self.baseline_model
+        if baseline != older.baseline_model:
+            baseline = _longer_if_same(baseline or "", older.baseline_model or "")
+        if not model or baseline == "" or older.earlier_steps != self.earlier_steps:
             return self
         metrics = {(metric.dataset, metric.name): metric for metric in (*older.metrics, *self.metrics)}
         rest = {"confusion": self.confusion or older.confusion, "timing": self.timing or older.timing}
+        rest |= {"model": model, "baseline_model": baseline}
         return dataclasses.replace(self, metrics=list(metrics.values()), costs=older.costs | self.costs, **rest)  # type: ignore[arg-type]
 
     def quality_table(self) -> Table:

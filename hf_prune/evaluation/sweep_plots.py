@@ -59,6 +59,9 @@ def _quality(methods: dict[str, list[Any]], path: Path) -> None:
                 spans = [point.results[key].interval or (math.nan, math.nan) for point in row]
                 low, high = ([metric.before + span[end] for span in spans] for end in (0, 1))
                 panel.fill_between(line.get_xdata(), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+                for point in row:
+                    seeds = [draw[key].after for draw in point.draws]
+                    panel.scatter([100 * point.sparsity] * len(seeds), seeds, s=8, color=line.get_color())
             panel.set_title(textwrap.fill(metric.dataset, 44, max_lines=2))
         grid[0, 0].legend()
 

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import gc
 import os
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,14 @@ from ..api import apply_pruning
 from ..config import PruningConfig
 from ..methods import RandomConfig
 from ..report import kept_shares, pruning_report
-from ..support.checks import check_number
+from ..support.checks import check_integer, check_number
 from ..support.errors import PruningError, suggest
 from ..support.files import staged
 from ..support.formats import write_versioned
 from ..support.tables import format_bytes, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
 from .calibrating import calibrate_for_all
-from .results import Results, Table
+from .results import Metric, Results, Table
 from .sweep_plots import plot_sweep
 
 _LIKE_THE_FIRST = (
@@ -45,9 +46,12 @@ class Point:
     config: dict[str, Any]
     #: The sparsity that was achieved.
     sparsity: float
+    #: For random pruning, the mean of `draws`, with intervals that span all of theirs.
     results: Results
     #: For each layer of experts, the share of each expert that was kept.
     kept: list[list[float]]
+    #: For random pruning, the results of each seed, counting up from the config's.
+    draws: list[Results] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -63,11 +67,17 @@ class Sweep:
 
     @property
     def best(self) -> Point | None:
-        """The smallest model within the budget. Of two of one size, the sparser, and then the less harmed."""
+        """The smallest model within the budget. Of two of one size, the sparser, and then the less harmed.
+
+        Random pruning is judged by its worst seed.
+        """
 
         def harms(point: Point) -> Iterator[tuple[float, float]]:
             for key, limit in self.budget.items():
-                yield from ((m.harm, limit) for m in point.results.metrics if _matches(key, m.dataset, m.name))
+                for metric in point.results.metrics:
+                    if _matches(key, metric.dataset, metric.name):
+                        draws = point.draws or [point.results]
+                        yield max(draw[metric.dataset, metric.name].harm for draw in draws), limit
 
         def rank(point: Point) -> tuple[float, ...]:
             return point.results.costs["bytes"][1], -round(point.sparsity, 3), sum(harm for harm, _ in harms(point))
@@ -83,8 +93,8 @@ class Sweep:
         return f"The smallest model within the budget ({limits}) is {self.best.label}: {size}."
 
     def table(self) -> Table:
-        def figures(results: Results, side: int) -> list[str]:
-            quality = [m.show((m.before, m.after)[side]) + m.margin() * side for m in results.headline_metrics()]
+        def figures(results: Results, side: int, draws: Sequence[Results] = ()) -> list[str]:
+            quality = [_with_spread(m, draws) if side else m.show(m.before) for m in results.headline_metrics()]
             ratios = [
                 f"{value:.2f}" if side else "1.00"
                 for value in (results.speed_up, results.efficiency)
@@ -98,7 +108,9 @@ class Sweep:
             n for n, value in (("speed-up", first.speed_up), ("efficiency", first.efficiency)) if value is not None
         ]
         quality = [f"{metric.dataset} {metric.name}" for metric in first.headline_metrics()]
-        rows = [[point.method, f"{point.sparsity:.1%}", *figures(point.results, 1)] for point in self.points]
+        rows = [
+            [point.method, f"{point.sparsity:.1%}", *figures(point.results, 1, point.draws)] for point in self.points
+        ]
         header = ["method", "sparsity", "stored", "active parameters", *quality, *ratios]
         return header, [[first.baseline, "", *figures(first, 0)], *rows]
 
@@ -114,10 +126,29 @@ class Sweep:
         first = self.points[0].results
         write_versioned({"best": self.best and self.best.label, **dataclasses.asdict(self)}, folder, "results.json")
         examples = "; ".join(dict.fromkeys(f"{metric.dataset}: {metric.examples}" for metric in first.metrics))
-        notes = f"± covers the 95% interval of the change. {examples}. {first.timing or ''} {first.caveat or ''}"
+        notes = f"± covers the 95% interval of the change. {examples}. "
+        notes += f"Random pruning has the mean and the range of its seeds. {first.timing or ''} {first.caveat or ''}"
         plots = [f"![{name}]({name}.png)" for name in plot_sweep(self.points, folder)]
         parts = [markdown_text(self.verdict()), markdown_table(*self.table()), markdown_text(notes.strip()), *plots]
         (folder / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _with_spread(metric: Metric, draws: Sequence[Results]) -> str:
+    """The pruned model's figure, with its margin or, over several seeds, with their range."""
+    if not draws:
+        return metric.show(metric.after) + metric.margin()
+    values = [draw[metric.dataset, metric.name].after for draw in draws]
+    return f"{metric.show(metric.after)} ({len(draws)} seeds: {metric.show(min(values))} to {metric.show(max(values))})"
+
+
+def _mean_of(draws: Sequence[Results]) -> Results:
+    """Costs and confusion matrices are the first draw's. No card takes the result, as it is of no one model."""
+    metrics = []
+    for same in zip(*(draw.metrics for draw in draws), strict=True):
+        ends = [end for metric in same for end in metric.interval or ()]
+        mean = statistics.fmean(metric.after for metric in same)
+        metrics.append(dataclasses.replace(same[0], after=mean, interval=(min(ends), max(ends)) if ends else None))
+    return dataclasses.replace(draws[0], metrics=metrics, model="")
 
 
 def _matches(key: str, dataset: str, name: str) -> bool:
@@ -132,6 +163,7 @@ def sweep(
     calibration: Any = None,
     tokenizer: Any = None,
     budget: Mapping[str, float] | None = None,
+    random_seeds: int = 3,
 ) -> Sweep:
     """Prune and measure a copy of the model for each method and sparsity, and for a random control.
 
@@ -139,24 +171,27 @@ def sweep(
         model: The unpruned model, which is left as it is; or a function that loads it, to hold one model at a time.
         methods: Names or configs, or configs by the names to show. Their own sparsity is replaced.
         budget: For a metric, such as "kl" or "wiki/kl", how much worse it may get.
+        random_seeds: How many times random pruning is drawn at each sparsity.
     """
+    check_integer("random_seeds", random_seeds, 2)
     grid = _grid(methods, sparsities)
     limits = {str(key): check_number(f"The budget for {key}", limit, 0) for key, limit in (budget or {}).items()}
     if not evaluation.has_quality:
         raise PruningError("A sweep needs something to measure quality on: texts, tasks or labelled data.")
     beside = model if isinstance(model, nn.Module) else None
     original = model() if beside is None else beside
-    statistics = calibrate_for_all(original, [config for _, config in grid], calibration, tokenizer)
+    calibrate = calibrate_for_all(original, [config for _, config in grid], calibration, tokenizer)
     baseline = Baseline(original, evaluation, tokenizer)
     names = baseline.metric_names()
     for key in limits:
         if not any(_matches(key, *pair) for pair in names):
             known = sorted({name for _, name in names})
             raise PruningError(f"The budget names {key!r}, and the metrics are {known}.{suggest(key, known)}")
-    sums = statistics(baseline.cache)
-    del original, statistics
+    sums = calibrate(baseline.cache)
+    del original, calibrate
 
     def measure(name: str, config: PruningConfig) -> Point:
+        gc.collect()  # a model with hooks is in reference cycles
         pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
         return Point(
             name,
@@ -168,8 +203,12 @@ def sweep(
 
     points = []
     for name, config in logging.tqdm(grid, desc="Sweeping"):
-        gc.collect()  # a model with hooks is in reference cycles
-        points.append(measure(name, config))
+        point = measure(name, config)
+        if isinstance(config, RandomConfig):
+            others = [dataclasses.replace(config, seed=config.seed + n) for n in range(1, random_seeds)]
+            point.draws = [point.results, *(measure(name, other).results for other in others)]
+            point.results = _mean_of(point.draws)
+        points.append(point)
     return Sweep(points, limits)
 
 

@@ -1,6 +1,7 @@
 """Writing a model card: our section and metadata, around whatever its author has written."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -9,14 +10,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from safetensors import safe_open
 from transformers import PreTrainedModel
 
-from ..checkpoint.fingerprints import fingerprint
-from ..checkpoint.record import TAGS, new_record, read_record
+from ..checkpoint.fingerprints import config_digest, fingerprint, matches, values_digest
+from ..checkpoint.record import KEY, TAGS, new_record, read_record
+from ..checkpoint.shards import weight_files
 from ..data.sources import is_hub_id
 from ..evaluation import plots
 from ..evaluation.results import RESULTS_NAME, Results
+from ..offloading.borrowing import take_over_offloaded
 from ..report import kept_shares
+from ..runtime.lora import has_adapters
 from ..support.errors import PruningError
 from ..support.files import staged
 from .card_text import card_text
@@ -44,12 +49,45 @@ def write_card(
 
     Args:
         results: What `Baseline.compare` gave for this model. They are saved beside the card, and added to any
-            that are there of the same weights.
+            that are there of the same model and baseline.
         name: What the snippet loads. Default: the folder's name.
     """
     folder = Path(folder).expanduser()
     results = matching_results(model, results, folder)
-    with staged(folder, [folder / file for file in PLOTS]) as staging:
+    saved = _model_in(folder, model)
+    if saved is not model and fingerprint(saved) != fingerprint(model):
+        raise PruningError(f"{folder} holds another model, or this one before a change. Save it there first.")
+    return _write(model, folder, results, name)
+
+
+def renew_card(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+    """After a save, make the generated section of the folder's card, if it has one, describe what is there now."""
+    folder = Path(folder)
+    section = _SECTION.search((folder / CARD_NAME).read_bytes().decode(errors="replace"))
+    if section and not has_adapters(model) and os.environ.get("RANK", "0") == "0":
+        name = re.search(r'^model = \w+\.from_pretrained\((".*")', section[0], re.MULTILINE)
+        saved = _model_in(folder, model)
+        _write(saved, folder, matching_results(saved, None, folder), name and json.loads(name[1]))
+
+
+def _model_in(folder: Path, model: PreTrainedModel) -> PreTrainedModel:
+    """`model` if the folder's config and tensors agree with it, or there are none. Else the folder's own, loaded."""
+    if not (folder / "config.json").exists() or not (files := weight_files(str(folder))):
+        return model
+    configs = (model.config, type(model.config).from_pretrained(folder))
+    is_same = len({config_digest(config, model.can_generate()) for config in configs}) == 1
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    for file in files:
+        with safe_open(file, framework="pt", backend="pread") as saved:
+            names = (name for name in saved.offset_keys() if name in tensors and not tensors[name].is_meta)
+            is_same = is_same and all(values_digest(saved.get_tensor(n)) == values_digest(tensors[n]) for n in names)
+    steps = [getattr(config, KEY, {}).get("configs") for config in configs]
+    return model if is_same and steps[0] == steps[1] else type(model).from_pretrained(folder)
+
+
+def _write(model: Any, folder: Path, results: Results | None, name: str | None) -> Any:
+    take_over_offloaded(model)  # to count its zeros
+    with staged(folder, [folder / file for file in (*PLOTS, RESULTS_NAME)]) as staging:
         card = build_card(model, name or folder.resolve().name, results, read_card(folder / CARD_NAME), folder, staging)
         card.save(staging / CARD_NAME)
     return card
@@ -65,11 +103,18 @@ def check_publishable(model: Any) -> None:
 def matching_results(model: Any, results: Results | None, *folders: Path) -> Results | None:
     """The given results, which must be this model's, and those in the folders that are."""
     check_publishable(model)
-    own = fingerprint(model)
-    if results is not None and results.model != own:
-        raise PruningError("These results are of another model, or of this one with other weights. Measure it again.")
+    own = fingerprint(model, generating=True)
+    if results is not None and not matches(results.model, own):
+        raise PruningError(
+            "These results are of another model, or of this one with other weights or settings. Measure it again."
+        )
+    if results is not None and results.hooked:
+        raise PruningError(
+            "These results were measured with hooks, which are not saved. Remove them and measure again."
+        )
     for folder in folders:
-        if (folder / RESULTS_NAME).exists() and (saved := Results.from_pretrained(folder)).model == own:
+        saved = Results.from_pretrained(folder) if (folder / RESULTS_NAME).exists() else None
+        if saved and matches(saved.model, own) and not saved.hooked:
             results = results.added_to(saved) if results else saved
     return results
 
@@ -161,7 +206,12 @@ def _update_metadata(card: Any, model: Any, name: str, results: Results | None) 
     base, task = new_record(model).get("base_model"), head_of(model)[1]
     data, own = card.data, authors_metadata(card)
     data.tags = list(dict.fromkeys([*(data.tags or ()), *TAGS]))
-    licence = {} if "license" in own else _licence(model.config.name_or_path, base)
+    if "license" in own:
+        licence = {}
+    elif base and data.license and data.get("base_model") == base:  # found before, perhaps with a network
+        licence = {key: data.get(key) for key in _LICENCE_KEYS}
+    else:
+        licence = _licence(model.config.name_or_path, base)
     found = {"library_name": "transformers", "pipeline_tag": task, "base_model": base, **licence}
     generated = {key: value for key, value in found.items() if value and key not in own}
     for key in {*(data.get(_GENERATED) or ()), *generated} - own.keys():

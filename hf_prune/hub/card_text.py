@@ -1,12 +1,14 @@
 """The prose and tables of a model card."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..checkpoint.fingerprints import matches
 from ..checkpoint.layout import read_layout
 from ..checkpoint.record import new_record
-from ..config import PruningConfig
+from ..config import METHODS
 from ..evaluation.costs import sizes
 from ..evaluation.results import Results
 from ..report import pruning_report
@@ -63,8 +65,11 @@ def _warnings(model: Any, results: Results) -> Iterator[str]:
     """Every score that fell, the worst first, so that one that held cannot hide them. Then what was not measured."""
     metrics = results.metrics
     scores = [metric for metric in metrics if metric.kind != "text"]
+    origin = new_record(model).get("base_fingerprint")
     if results.caveat:
         yield f"**{results.caveat}**"
+    elif origin and results.baseline_model and not matches(origin, results.baseline_model):
+        yield '**The "unpruned" figures are of another model than the one that was pruned.**'
     for metric in sorted(scores, key=lambda m: -m.harm / abs(m.before or 1)):
         dataset, name, before, after, change, interval, _ = map(markdown_text, metric.row())
         line = f"{dataset} ({name}) goes from {before} to {after}: {change}"
@@ -107,15 +112,26 @@ def _costs(results: Results) -> Iterator[str]:
 def _steps(record: Mapping[str, Any]) -> Iterator[str]:
     data = {entry["step"]: entry for entry in record.get("calibration", [])}
     for step, config in enumerate(record["configs"]):
+        method = METHODS.get(config["method"])  # one from another package may not be imported
+        defaults = {field.name: field.default for field in dataclasses.fields(method.config_class)} if method else {}
         shown = {
             key: value
             for key, value in config.items()
-            if key in _ALWAYS_SHOWN or value != getattr(PruningConfig, key, None)
+            if key in _ALWAYS_SHOWN or value != defaults.get(key, dataclasses.MISSING)
         }
         if len(record["configs"]) > 1:
             yield f"Step {step + 1}:"
-        yield markdown_table(("setting", "value"), [(key, _value(value)) for key, value in shown.items()])
+        yield _settings(shown)
         yield _calibration(data[step]) if step in data else "No calibration data is recorded for it."
+        for healing in record.get("healing", []):
+            if healing["step"] == step and healing["strength"]:
+                names = ", ".join(domain["name"] for domain in healing["held_out"])
+                yield f"Then it was healed on {markdown_text(names)}, with these settings:"
+                yield _settings(healing["config"])
+
+
+def _settings(values: Mapping[str, object]) -> str:
+    return markdown_table(("setting", "value"), [(key, _value(value)) for key, value in values.items()])
 
 
 def _value(value: Any) -> str:

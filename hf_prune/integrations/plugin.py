@@ -40,7 +40,11 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any
         or any(hasattr(parameter, "device_mesh") for parameter in model.parameters())  # other ranks wait for the files
     ):
         return _stock_save(model, save_directory, *args, **options)
-    return save_whole(lambda folder: _stock_save(model, os.fspath(folder), *args, **options), save_directory)
+    save_whole(lambda folder: _stock_save(model, os.fspath(folder), *args, **options), save_directory)
+    if given.get("is_main_process", True) and os.path.isfile(os.path.join(save_directory, "README.md")):
+        from ..hub.card import renew_card
+
+        renew_card(model, save_directory)
 
 
 @functools.wraps(_stock_push)

@@ -31,6 +31,26 @@ def post_norm_function(experts: nn.Module) -> Callable[[Tensor, Tensor], Tensor]
     return _shell(experts)._apply_post_expert_norm
 
 
+def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The buffers that a checkpoint holds, by name."""
+    for name, buffer in model.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(owner)._non_persistent_buffers_set:
+            yield name, buffer
+
+
+def added_to_forward(module: nn.Module) -> Iterator[object]:
+    """The hooks that run when the module is called, and its `forward` if that is not its class's."""
+    everywhere = nn.modules.module
+    yield from (*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values())
+    yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    if hook := vars(module).get("_hf_hook"):
+        yield from getattr(hook, "hooks", [hook])
+    for name in ("forward", "_old_forward"):
+        if name in vars(module) and getattr(vars(module)[name], "__func__", None) is not type(module).forward:
+            yield vars(module)[name]
+
+
 def device_hooks(module: nn.Module) -> list[Any]:
     """The hooks by which accelerate moves the module's inputs, and fetches its weights if they are offloaded."""
     hook = vars(module).get("_hf_hook")

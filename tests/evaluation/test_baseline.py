@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import datasets
 import numpy as np
@@ -14,24 +15,28 @@ from hf_prune.evaluation.memory import peak_bytes
 from tests import tiny
 
 
-def count_calls(model, fail_at=None):
-    calls = []
+def count_calls(model, monkeypatch, fail_at=None):
+    """Through the class, as a model with a hook is never cached."""
+    calls, forward = [], type(model).forward
 
-    def note(*_):
+    @functools.wraps(forward)
+    def note(*args, **kwargs):
         if len(calls) == fail_at:
             raise KeyboardInterrupt
         calls.append(1)
+        return forward(*args, **kwargs)
 
-    return calls, model.register_forward_pre_hook(note)
+    monkeypatch.setattr(type(model), "forward", note)
+    return calls
 
 
-def test_an_interrupted_run_goes_on_and_a_second_one_costs_nothing(tmp_path):
+def test_an_interrupted_run_goes_on_and_a_second_one_costs_nothing(tmp_path, monkeypatch):
     model, ids = tiny.build("llama"), tiny.token_ids(6, 512)
     evaluation = Evaluation(texts=ids, speed=False, cache=tmp_path)
-    _, hook = count_calls(model, fail_at=2)
-    with hook, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        count_calls(model, patch, fail_at=2)
         Baseline(model, evaluation)
-    calls, _ = count_calls(model)
+    calls = count_calls(model, monkeypatch)
     Baseline(model, evaluation)
     assert len(calls) == 1
     baseline = Baseline(model, evaluation)

@@ -14,6 +14,7 @@ from hf_prune.evaluation import Baseline, Evaluation, Task, shared_prefixes
 from hf_prune.evaluation.harness import SharingLM
 from hf_prune.evaluation.suites import load_task
 from tests import tiny
+from tests.evaluation.test_baseline import count_calls
 
 SHIPPED = Path(lm_eval.tasks.__file__).parent
 
@@ -89,9 +90,9 @@ def test_each_suite_runs_on_local_copies_and_leaves_the_random_state(local_data)
     ]
 
 
-def test_answers_are_cached_by_model(local_data, tmp_path):
-    model, calls = tiny.build("llama"), []
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
+def test_answers_are_cached_by_model(local_data, tmp_path, monkeypatch):
+    model = tiny.build("llama")
+    calls = count_calls(model, monkeypatch)
     first = measure(model, ["arc_easy"], local_data=local_data, cache=tmp_path)
     count = len(calls)
     assert measure(model, ["arc_easy"], local_data=local_data, cache=tmp_path) == first and len(calls) == count
