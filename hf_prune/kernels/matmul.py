@@ -52,15 +52,17 @@ def is_plain(tensor: Tensor) -> bool:
     return not tensor.is_cpu or torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 4 == 0
 
 
-def _kernel_for(x: Tensor, matrix: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
-    fits = x.dtype == matrix.dtype == torch.bfloat16 and x.numel() > 0 and x.shape[-1] == len(matrix)
-    if not (
-        fits and matrix.numel() >= _KERNEL_SIZE and cpu_kernels("cpu_threads") and is_plain(x) and is_plain(matrix)
-    ):
-        return None
-    if x.numel() <= STREAMED_ROWS * len(matrix) and matrix.T.is_contiguous() and len(matrix) % 2 == 0:
-        return cpu_kernels("cpu_experts").stream
-    return cpu_kernels("cpu_matmul").multiply if cpu_kernels("cpu_matmul").usable() else None
+def _suits_streaming(x: Tensor, matrix: Tensor) -> bool:
+    return (
+        x.dtype == matrix.dtype == torch.bfloat16
+        and 0 < x.numel() <= STREAMED_ROWS * len(matrix)
+        and x.shape[-1] == len(matrix)
+        and len(matrix) % 2 == 0
+        and matrix.numel() >= _KERNEL_SIZE
+        and cpu_kernels("cpu_threads") is not None
+        and (is_plain(x) and is_plain(matrix))
+        and matrix.T.is_contiguous()
+    )
 
 
 def _is_built_for_each_shape(x: Tensor, matrix: Tensor) -> bool:
@@ -85,8 +87,8 @@ def _padded_product(x: Tensor, matrix: Tensor) -> Tensor:
 def _converted_product(x: Tensor, matrix: Tensor) -> Tensor:
     if not is_emulated(matrix):
         return _padded_product(x, matrix)
-    if kernel := _kernel_for(x, matrix):
-        return kernel(x.reshape(-1, len(matrix)), matrix).view(*x.shape[:-1], -1)
+    if _suits_streaming(x, matrix):
+        return cpu_kernels("cpu_experts").stream(x.reshape(-1, len(matrix)), matrix).view(*x.shape[:-1], -1)
     return (x.float() @ matrix.float()).to(x.dtype)
 
 

@@ -3,53 +3,22 @@ import io
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
 from hf_prune import MagnitudeConfig, apply_pruning, finalize_pruning
-from hf_prune.kernels import attention, cpu_matmul, cpu_sparse, matmul
+from hf_prune.kernels import attention, cpu_sparse, matmul
 from hf_prune.runtime import sparse
 from hf_prune.runtime.sparse import SparseLinear
 from tests import tiny
-
-needs_avx2 = pytest.mark.skipif(not cpu_matmul.usable(), reason="the integer product runs only with AVX2 and no more")
 
 
 def assert_as_good_as_rounding(result, x, matrix):
     exact = x.double() @ matrix.double()
     lengths = x.double().norm(dim=1, keepdim=True) * matrix.double().norm(dim=0)
     assert ((result.double() - exact).abs() <= exact.abs() * 2**-8 + lengths * 2**-13).all()
-
-
-@needs_avx2
-@given(
-    rows=st.integers(1, 40),
-    inner=st.sampled_from([1, 2, 31, 511, 512, 513, 1100]),
-    columns=st.integers(1, 150),
-    transposed=st.booleans(),
-    scale=st.sampled_from([1e-22, 1e-6, 1, 1e7]),
-    outlier=st.sampled_from([1, 1000]),
-)
-@example(rows=1030, inner=7, columns=20, transposed=False, scale=1, outlier=1)
-def test_the_integer_product_is_as_good_as_rounding_to_bf16(rows, inner, columns, transposed, scale, outlier):
-    torch.manual_seed(0)
-    x, matrix = torch.randn(rows, inner), torch.randn(inner, columns).bfloat16()
-    x[:, 0] *= outlier
-    x = (x * scale / outlier).bfloat16()
-    assert_as_good_as_rounding(cpu_matmul.multiply(x, matrix.T.contiguous().T if transposed else matrix), x, matrix)
-
-
-@needs_avx2
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_integer_product_neither_overflows_nor_hides_nan(transposed):
-    x, matrix = torch.ones(5, 1024).bfloat16(), torch.ones(1024, 6).bfloat16()
-    x[1], x[2, 700], x[3, 1:], matrix[3, 4] = 0, torch.nan, 0, torch.inf
-    result = cpu_matmul.multiply(x, matrix.T.contiguous().T if transposed else matrix)
-    assert result[[0, 1, 3], 0].tolist() == [1024, 0, 1]
-    assert result[2].isnan().all()
-    assert not result[:, 4].isfinite().any()
 
 
 @pytest.mark.parametrize("rows", [1, 5, 50])
