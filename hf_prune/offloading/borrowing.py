@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.files import default_folder
+from ..support.shadows import allow_shadows, shadow, unshadow
 from .paging import is_paged, on_disk
 
 _DEVICE, _SOURCE = "_hf_prune_runs_on", "_hf_prune_source"
@@ -83,20 +84,22 @@ def _fetch(module: nn.Module, hook: Any, tied: dict[str, str], folder: Any) -> I
 def _stream(module: nn.Module, device: torch.device) -> None:
     if device.type != "cpu" and _DEVICE not in vars(module):
         vars(module)[_DEVICE] = device
+        allow_shadows(module)
         module.register_forward_pre_hook(_borrow)
         module.register_forward_hook(_give_back, always_call=True)
 
 
 def _borrow(module: nn.Module, args: Any) -> None:
-    for name, parameter in module.named_parameters(recurse=False):
-        copy = vars(module)[name] = parameter.to(vars(module)[_DEVICE])
-        if copy is not parameter:
-            setattr(copy.untyped_storage(), _SOURCE, parameter)
+    for name, _ in module.named_parameters(recurse=False):
+        if (weight := getattr(module, name)) is not None:  # masked LoRA may have put its own in the parameter's place
+            shadow(module, name, copy := weight.to(vars(module)[_DEVICE]))
+            if copy is not weight:
+                setattr(copy.untyped_storage(), _SOURCE, weight)
 
 
 def _give_back(module: nn.Module, args: Any, output: Any) -> None:
     for name, _ in module.named_parameters(recurse=False):
-        vars(module).pop(name, None)
+        unshadow(module, name)
 
 
 def carry_placement(old: nn.Module, new: nn.Module) -> None:

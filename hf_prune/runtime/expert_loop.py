@@ -49,6 +49,7 @@ class _WeightsGradient(torch.autograd.Function):
     """Passes the atoms on, and finds the gradient of the router's weights from theirs.
 
     It holds where an expert's output is linear in its atoms, and spares keeping that output for the backward pass.
+    Its derivatives, of any order, are those of `atoms * weights / weights.detach()`.
     """
 
     @staticmethod
@@ -57,11 +58,13 @@ class _WeightsGradient(torch.autograd.Function):
         return atoms.view_as(atoms)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         atoms, weights = ctx.saved_tensors
         products = (grad.to(weights.dtype) * atoms).sum(1, keepdim=True)
-        return grad, torch.where(weights != 0, products / weights, 0)
+        divisors = torch.where(weights != 0, weights.detach(), torch.inf)
+        if torch.is_grad_enabled():  # the factor is 1, but a second derivative needs its slope
+            grad = (grad * (1 + (weights - weights.detach()) / divisors)).to(grad.dtype)
+        return grad, products / divisors
 
 
 def run_experts(

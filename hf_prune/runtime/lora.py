@@ -1,25 +1,14 @@
 """LoRA on masked layers: the adapter's update is masked too, so merging it keeps the zeros and the outputs."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..support.errors import PruningError
+from ..support.shadows import allow_shadows, shadowed
+from .stock import GATE_SUFFIX
 from .zeros import keepers_of
-
-
-@contextlib.contextmanager
-def shadowed(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator[None]:
-    """Within this context the module reads these tensors in place of its parameters."""
-    vars(module).update(tensors)
-    try:
-        yield
-    finally:
-        for name in tensors:
-            del vars(module)[name]
 
 
 def _parameter_name(layer: Any) -> str:
@@ -67,11 +56,14 @@ def mask_adapter(layer: Any) -> None:
         return
     if keeper := keepers_of(layer.get_base_layer()).get(_parameter_name(layer)):
         _check_plain(layer)
+        if hasattr(layer.get_base_layer(), _parameter_name(layer) + GATE_SUFFIX):
+            raise PruningError("The model has pruning gates. Call finalize_pruning before adding adapters.")
         if not keeper.has_zeros():
             raise PruningError(
                 "This initialisation of LoRA (PiSSA, OLoRA or the like) has rewritten a masked layer, and its zeros "
                 "are lost. Load the pruned model again, and leave init_lora_weights unset."
             )
+        allow_shadows(layer.get_base_layer())
         layer.__class__ = _masked_class(layer.__class__)
 
 

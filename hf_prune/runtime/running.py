@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..kernels.matmul import WideProducts, is_emulated
+from ..support import internals
 from .experts import looped
 from .stock import is_stock, stock_problem
 
@@ -21,14 +22,16 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # transformers chooses its Hub kernels here
         for module, training in modes:
             module.training = training
 
 
 @contextlib.contextmanager
 def measuring(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no weight gradients, with converted products where the CPU would emulate the model's dtype."""
+    """Eval mode, plain modules and no weight gradients, with converted products where the CPU emulates the dtype."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.without_hub_kernels(model))
         stack.enter_context(eval_mode(model))
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)

@@ -73,8 +73,8 @@ class _Interleaving:
 def own_gate(module: Any) -> Activation:
     """The map from the first product, in the module's own order, to the activations."""
     if is_llama4(module):
-        return _Gated(module.act_fn)
-    return internals.gate_function(module) if module.has_gate else module.act_fn
+        return _Gated(internals.plain_activation(module.act_fn))
+    return internals.gate_function(module) if module.has_gate else internals.plain_activation(module.act_fn)
 
 
 def concatenated_gate(module: nn.Module) -> Activation:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.stock import GATE_SUFFIX
+from ..support.shadows import allow_shadows, shadow, unshadow
 from .base import Target
 from .weights import WeightTarget
 
@@ -24,18 +25,21 @@ class _GatedWeight(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, scores: Tensor, gain: float) -> Tensor:
         gates = scores.sigmoid()
         gated = torch.addcmul(gates.new_zeros(()), weight, gates, value=gain)
-        ctx.save_for_backward(gates, gated)
+        ctx.save_for_backward(weight, scores, gates, gated)
         ctx.gain = gain
         return gated.to(weight.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        gates, gated = ctx.saved_tensors
+        weight, scores, gates, gated = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs to know how these two were made
+            gates = scores.sigmoid()
+            gated = ctx.gain * weight * gates
         for_weight = (
             torch.addcmul(gates.new_zeros(()), grad, gates, value=ctx.gain) if ctx.needs_input_grad[0] else None
         )
         for_scores = grad * gated
-        return for_weight, for_scores.addcmul_(for_scores, gates, value=-1), None
+        return for_weight, for_scores.addcmul(for_scores, gates, value=-1), None
 
 
 class Gate:
@@ -49,6 +53,7 @@ class Gate:
         shape = weight.shape if isinstance(target, WeightTarget) else target.shape
         module.register_parameter(self.name, nn.Parameter(weight.new_zeros(shape, dtype=torch.float32)))
         vars(module).setdefault(_GATES, []).append(self)
+        allow_shadows(module)
         self._hooks = [
             module.register_forward_pre_hook(self._shadow),
             module.register_forward_hook(self._unshadow, always_call=True),
@@ -64,22 +69,25 @@ class Gate:
         return self.target.to_matrices(scores) if isinstance(self.target, WeightTarget) else scores
 
     def _gated_weight(self, module: nn.Module) -> Tensor:
+        if self.slot.attribute in dict(module.named_parameters(recurse=False)):
+            unshadow(module, self.slot.attribute)  # Ctrl-C may have left one
         weight, scores = getattr(module, self.slot.attribute), getattr(module, self.name)
         if isinstance(self.target, WeightTarget):
             return _GatedWeight.apply(weight, scores, self.gain)
         return (weight * self.target.gated(self.gain * scores.sigmoid())[1]).to(weight.dtype)
 
     def _shadow(self, module: nn.Module, args: Any) -> None:
-        vars(module)[self.slot.attribute] = self._gated_weight(module)
+        shadow(module, self.slot.attribute, self._gated_weight(module))
 
     def _unshadow(self, module: nn.Module, args: Any, output: Any) -> None:
-        vars(module).pop(self.slot.attribute, None)
+        unshadow(module, self.slot.attribute)
 
     @torch.no_grad()
     def fold(self) -> None:
         """Multiply the gates into the weights, and take them off the module."""
         module = self.slot.module
-        self.slot.tensor.copy_(self._gated_weight(module))
+        gated = self._gated_weight(module)
+        self.slot.tensor.copy_(gated)
         for hook in self._hooks:
             hook.remove()
         delattr(module, self.name)

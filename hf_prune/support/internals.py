@@ -5,19 +5,34 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.utils import cached_file
 
 
+def _unhooked_copy(module: nn.Module) -> Any:
+    """A shallow copy that runs its class's own forward."""
+    twin = copy.copy(module)
+    twin.__dict__ = {k: v for k, v in vars(module).items() if k not in ("forward", "_old_forward", "_hf_hook")}
+    return twin
+
+
+def plain_activation(function: Any) -> Any:
+    """The activation without the Hub kernel that transformers may have swapped in for it."""
+    swapped = hasattr(function, "kernel_layer_name") and "forward" in vars(function)
+    return _unhooked_copy(function) if swapped and not function.state_dict() else function
+
+
 def _shell(experts: nn.Module) -> Any:
     """The experts' settings and child modules, with none of their own weights."""
-    shell: Any = copy.copy(experts)
-    shell.__dict__ = {k: v for k, v in vars(experts).items() if k not in ("forward", "_old_forward", "_hf_hook")}
+    shell = _unhooked_copy(experts)
     shell._parameters = {}
+    shell._modules = {name: plain_activation(child) for name, child in experts._modules.items()}
     return shell
 
 
@@ -78,6 +93,31 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del vars(module)[slot]
         if previous is not None:
             vars(module)[slot] = previous
+
+
+@contextlib.contextmanager
+def without_hub_kernels(model: nn.Module) -> Iterator[None]:
+    """Within this context the model runs its plain modules, for the Hub's kernels may have no gradient."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("_use_kernels"):  # or `train()` and `eval()` would swap them in again
+                stack.callback(setattr, module, "_use_kernels", True)
+                vars(module)["_use_kernels"] = False
+            for layer in (module, *vars(module).get("_kernel_funcs", {}).values()):
+                forward, plain = current_forward(layer), MethodType(type(layer).forward, layer)
+                if hasattr(layer, "kernel_layer_name") and isinstance(forward, MethodType) and forward != plain:
+                    stack.enter_context(replaced_forward(layer, plain))
+        yield
+
+
+def wrap_end_of_loading(wrapper: Callable[..., object]) -> None:
+    """Have `from_pretrained` call `wrapper(model, loading_info, step)` in place of its step after reading tensors."""
+    step = PreTrainedModel._finalize_model_loading
+
+    def wrapped(model: PreTrainedModel, load_config: object, loading_info: object) -> object:
+        return wrapper(model, loading_info, lambda: step(model, load_config, loading_info))
+
+    PreTrainedModel._finalize_model_loading = staticmethod(wrapped)
 
 
 def weight_conversions(model: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from ..checkpoint.record import new_record, own_config, read_record, write_recor
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
 from ..offloading.borrowing import was_offloaded
-from ..runtime.lora import has_adapters, shadowed
+from ..runtime.lora import has_adapters
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
 from ..structures import layers
@@ -26,6 +26,7 @@ from ..structures.candidates import inner_layers
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
+from ..support.shadows import allow_shadows, shadowed
 from .teacher import HealConfig, Teacher
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -122,6 +123,7 @@ def _as_if_merged(updates: Updates, strength: float) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for layer in updates:
+            allow_shadows(layer)
             replacement = functools.partial(forward, layer, internals.current_forward(layer))
             stack.enter_context(internals.replaced_forward(layer, replacement))
         yield
