@@ -1,12 +1,14 @@
 """The forward and backward pass of calibration, and the loss whose gradient it measures."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.record import read_record
 from ..config import KL
 from ..support.errors import PruningError
 from .batches import Batch, is_causal_lm, takes_decoder_inputs
@@ -15,6 +17,45 @@ _TRANSCRIPT_TOKENS = 64
 _ROWS = 32
 #: Text is dealt into parts of about so many tokens, in runs that leave most batches whole.
 _PART_TOKENS, _RUN_TOKENS = 65_536, 2048
+#: In text, the commonest token is at least this many times as common as the average one. Random tokens are more even.
+_TEXT_SKEW = 6
+#: An untrained model's predictions are within so many nats of a uniform guess.
+_UNTRAINED_NATS = 2
+#: A loss over this share of a uniform guess's is absurd.
+_ABSURD_SHARE = 0.75
+_CHECKED_BATCHES, _CHECKED_TOKENS = 3, 256
+
+
+@torch.no_grad()
+def check_loss(model: nn.Module, batches: Sequence[Batch]) -> None:
+    """Raise if a trained, unpruned language model can make no sense of any of the first batches of text."""
+    if not is_causal_lm(model) or read_record(model):
+        return
+    loss = None
+    for batch in itertools.islice(filter(_is_text, batches), _CHECKED_BATCHES):
+        ids = batch.inputs["input_ids"][:1, :_CHECKED_TOKENS]
+        logits = getattr(Batch({"input_ids": ids}, [0]).run(model), "logits", None)
+        if logits is None or logits.shape[:-1] != ids.shape:
+            return
+        logits, ids, guess = logits[0, :-1].float(), ids[0].to(logits.device).long(), math.log(logits.shape[-1])
+        loss = float(nn.functional.cross_entropy(logits, ids[1:].clamp(max=logits.shape[-1] - 1)))
+        # With tied embeddings, an untrained model is sure of one thing: that each token comes again.
+        others = logits.scatter(1, ids[:-1, None].clamp(max=logits.shape[-1] - 1), -math.inf).softmax(-1)
+        trained = guess - float(torch.special.entr(others).sum(-1).mean()) > _UNTRAINED_NATS
+        if not (trained and loss > _ABSURD_SHARE * guess):
+            return
+    if loss is not None:
+        raise PruningError(
+            f"The model's loss on the calibration text is {loss:.1f}, and a blind guess has {guess:.1f}. Most likely "
+            "the tokenizer is another model's, or the samples lack the BOS token that this model starts with."
+        )
+
+
+def _is_text(batch: Batch) -> bool:
+    if not batch.tokens or batch.inputs.keys() - {"input_ids", "attention_mask", "labels"}:
+        return False
+    counts = batch.inputs["input_ids"].unique(return_counts=True)[1].float()
+    return bool(counts.max() >= _TEXT_SKEW * counts.mean() + 2)
 
 
 @torch.no_grad()

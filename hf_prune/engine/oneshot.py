@@ -13,7 +13,7 @@ from ..calibration import coverage
 from ..calibration.batches import Batch, describe_batches, load_batches
 from ..calibration.blockwise import collect_by_block
 from ..calibration.collect import Sums, Wanted, collect, statistic_shapes, united
-from ..calibration.objective import add_decoder_inputs, interleaved_parts
+from ..calibration.objective import add_decoder_inputs, check_loss, interleaved_parts
 from ..calibration.statistics import Statistics, as_statistics
 from ..calibration.team import ALONE, Team
 from ..checkpoint.fingerprints import fingerprint
@@ -91,6 +91,7 @@ class OneShot:
         batches = load_batches(self.model, self.config, self.calibration, self.tokenizer)
         with measuring(self.model):
             add_decoder_inputs(self.model, batches)
+            check_loss(self.model, batches)
         if self.team.size > 1:
             data = digest([batch.inputs for batch in batches])
             self.team.check_same(models=fingerprint(self.model), configs=self.config.to_dict(), data=data)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..calibration.batches import Batch, load_batches, make_batches
-from ..calibration.objective import add_decoder_inputs
+from ..calibration.objective import add_decoder_inputs, check_loss
 from ..calibration.statistics import as_statistics
 from ..checkpoint.fingerprints import model_key
 from ..config import PruningConfig
@@ -97,6 +97,7 @@ class Teacher:
         batches = [*(batch for _, domain in self.held_out for batch in domain), *self.training]
         with torch.no_grad(), measuring(model):
             add_decoder_inputs(model, batches)
+            check_loss(model, self.training)
             for batch in logging.tqdm(batches, desc="Running the teacher"):
                 self._predictions(batch, functools.partial(_predict, model, batch))
 
