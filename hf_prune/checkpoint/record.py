@@ -12,6 +12,7 @@ from ..runtime.zeros import zero_keepers
 from ..structures.base import Target
 from ..structures.candidates import candidates
 from ..support import internals
+from ..support.errors import PruningError
 from ..support.formats import FORMAT_VERSION, check_format_version
 
 KEY = "hf_prune"
@@ -19,6 +20,10 @@ KEY = "hf_prune"
 TAGS = (KEY, "pruned")
 #: Starts the names of the tensors that a schedule keeps in checkpoints during training.
 SCHEDULE_PREFIX = "hf_prune_schedule."
+RESUMED_AFTER_FINISH = (
+    "This checkpoint is from the middle of pruning, and this model's pruning is finished. To resume, load the "
+    "checkpoint with from_pretrained, and give that model to a new Trainer."
+)
 _WATCHED = "_hf_prune_watches_loading"
 
 
@@ -62,6 +67,9 @@ def watch_state_loading(model: nn.Module) -> None:
 
 
 def _before_loading(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    unfinished = any(SCHEDULE_PREFIX in key or key.endswith(GATE_SUFFIX) for key in state if key.startswith(prefix))
+    if unfinished and not (read_record(model) or {}).get("pending"):
+        raise PruningError(RESUMED_AFTER_FINISH)
     if isinstance(model, PreTrainedModel) and not prefix:
         internals.to_model_names(model, state)
     for keeper in zero_keepers(model):

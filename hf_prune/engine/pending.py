@@ -70,7 +70,8 @@ class Pending:
     def __init__(self, model: nn.Module, config: Any, targets: Sequence[Target]) -> None:
         self.model, self.config, self.targets = model, config, list(targets)
         #: Tensors that a schedule needs after a resume. They travel in the model's state dict.
-        self.tensors: dict[str, Tensor] = {}
+        #: The first tells a finished model that such a state is not for it.
+        self.tensors: dict[str, Tensor] = {"unfinished": torch.ones(1)}
         #: Whether the callback, or a hand-written loop that asks for the penalty, has taken charge.
         self.driven = False
         self._last_sum: float | None = None
@@ -169,7 +170,7 @@ def _check_driven(model: nn.Module, args: Any) -> None:
         other_way = ", or add gate_penalty(model) to the loss in a loop of your own" if gate else ""
         raise PruningError(
             f"The model is training, and nothing drives its {type(pending.config).__name__}. "
-            f"Pass callbacks=[PruningCallback()] to the Trainer{other_way}."
+            f"Pass callbacks=[PruningCallback()] to the Trainer{other_way}. finalize_pruning(model) ends the pruning."
         )
     pending._last_sum = total
 
@@ -179,5 +180,6 @@ def _save_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, metad
 
 
 def _load_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    vars(model)[_PENDING].driven, vars(model)[_PENDING]._last_sum = False, None  # a resume may be another Trainer's
     for key in [key for key in state if key.startswith(prefix + SCHEDULE_PREFIX)]:
         vars(model)[_PENDING].tensors[key.removeprefix(prefix + SCHEDULE_PREFIX)] = state.pop(key).clone()

@@ -11,21 +11,14 @@ from transformers.quantizers import register_quantization_config, register_quant
 from ..checkpoint.layout import NAME, CompactLayout
 from ..checkpoint.record import KEY, read_record
 from ..checkpoint.saving import save_whole
-from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
 from ..runtime.lora import has_adapters, mask_adapter
-from .loader import CompactLoader
+from ..support import internals
+from .loader import CompactLoader, finish_loading
 
 register_quantization_config(NAME)(CompactLayout)
-
-
-@register_quantizer(NAME)
-class Loader(CompactLoader):
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        super()._process_model_after_weight_loading(model, **kwargs)
-        pending_of(model)  # a checkpoint from the middle of training still needs its callback
-        return model
-
+register_quantizer(NAME)(CompactLoader)
+internals.wrap_end_of_loading(finish_loading)
 
 _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained
 
@@ -62,8 +55,10 @@ PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained = _push_to_hub, _sa
 
 def _notice_peft(parent: nn.Module, name: str, module: Any) -> None:
     """peft has no way for a model to ask for masked adapters, but torch reports each module put into another."""
-    if hasattr(type(parent), "inject_adapter") and isinstance(module, PreTrainedModel):
-        restore_masks(module)  # stock transformers may have loaded it
+    if hasattr(type(parent), "inject_adapter") and isinstance(module, nn.Module) and read_record(module):
+        from . import adapters  # noqa: F401
+
+        restore_masks(module)
     mask_adapter(module)
 
 

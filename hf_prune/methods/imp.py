@@ -29,7 +29,7 @@ class IMPConfig(TrainingConfig):
         rewind_threshold: Keep the weights of the first evaluation that is this good.
         prune_threshold: End each round at the first evaluation that is this good. Missing it stops the search.
         max_drop: Stop the search at a round that ends this much worse than the dense one.
-        save_rounds: Save each round's trained model as `round-N` in the Trainer's output folder.
+        save_rounds: Save each round's trained model as `_rounds/round-N` in the Trainer's output folder.
     """
 
     rounds: int | None = None

@@ -1,13 +1,15 @@
 """The one Trainer callback."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
+from transformers.trainer_utils import HubStrategy
 
 from ..api import finalize_pruning
-from ..checkpoint.record import TAGS, read_record
+from ..checkpoint.record import RESUMED_AFTER_FINISH, TAGS, read_record
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
 from ..methods import GateConfig, GradualConfig, IMPConfig
@@ -35,10 +37,11 @@ class PruningCallback(TrainerCallback):
         self._model: Any = None
         self._schedule: Schedule | None = None
         self._sparsity = 0.0
+        self._holds_pushes = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         _refuse_sharding(args)
-        # A resume loads the weights before training begins, so a model from a checkpoint must be ready for it now.
+        # A resume loads the weights before training begins, so a model built from a config must be ready for it now.
         pending_of(without_adapters(model))
         restore_masks(without_adapters(model))
 
@@ -53,6 +56,8 @@ class PruningCallback(TrainerCallback):
                 f"{type(pending.config).__name__} changes the base weights, which peft freezes and its checkpoints "
                 "leave out. Call finalize_pruning before adding adapters."
             )
+        if pending is None and "memory" in state.stateful_callbacks.get("PruningCallback", {}):
+            raise PruningError(RESUMED_AFTER_FINISH)
         _refuse_stale_optimizer(model, kwargs["optimizer"])
         restore_masks(base)  # a resume may have loaded other zeros
         internals.call_first(self)
@@ -69,6 +74,9 @@ class PruningCallback(TrainerCallback):
         schedule_class = next(value for key, value in _SCHEDULES.items() if isinstance(pending.config, key))
         self._schedule = schedule_class(pending, run, saved.setdefault("memory", {}))
         pending.driven = True
+        if args.push_to_hub and args.hub_strategy == HubStrategy.EVERY_SAVE:
+            args.hub_strategy, self._holds_pushes = HubStrategy.END, True
+            warnings.warn("Unfinished models are not pushed. Call trainer.push_to_hub() after training.", stacklevel=1)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._schedule:
@@ -102,9 +110,14 @@ class PruningCallback(TrainerCallback):
             self._schedule.at_end()
         finalize_pruning(self._model)
         self._model = self._schedule = None
+        if self._holds_pushes:
+            args.hub_strategy, self._holds_pushes = HubStrategy.EVERY_SAVE, False
 
     def on_push_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         """The Trainer writes README.md anew just before it pushes, so our card goes beside it."""
+        wants_checkpoints = args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
+        if pending_of(without_adapters(model)) and not (self._schedule and wants_checkpoints):
+            raise PruningError("The model's pruning is unfinished. Train on, or call finalize_pruning, before a push.")
         if args.should_save and isinstance(model, PreTrainedModel) and not has_adapters(model) and read_record(model):
             from ..hub.card import build_card
 

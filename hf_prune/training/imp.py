@@ -167,7 +167,8 @@ class IMPSchedule(Schedule):
             memory["stopped"] = f"Round {number} {failure}." if failure else "done"
             control.should_training_stop = True
         if self.config.save_rounds and self.run.args.should_save:
-            self._save_round(Path(self.run.args.output_dir, f"round-{number}"))
+            # The Trainer pushes all of its output folder, but for checkpoints and names that start with "_".
+            self._save_round(Path(self.run.args.output_dir, "_rounds", f"round-{number}"))
 
     def _save_round(self, folder: Path) -> None:
         model: Any = self.pending.model

@@ -47,7 +47,7 @@ def test_survivors_equal_the_rewind_point_and_the_optimizer_is_fresh(rewind, tmp
     assert before[3][2] == pytest.approx(before[0][2] / 4)
     assert [entry["sparsity"] for entry in pruning_report(trainer.model).rounds] == [0, 0.5, 0.75]
     assert tiny.same_state(
-        tiny.load("llama", tmp_path / "round-1").model.layers[0],
+        tiny.load("llama", tmp_path / "_rounds" / "round-1").model.layers[0],
         {k.removeprefix("model.layers.0."): v for k, v in after[8].items() if "layers.0" in k},
     )
 
