@@ -4,7 +4,6 @@ import functools
 import time
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -20,9 +19,9 @@ _SHARE = 0.02
 
 
 class Progress:
-    """`job` is all but the model that the sums depend on. Only a job that runs long reads all the weights for a key."""
+    """`job` is what the sums depend on, apart from the model. The model's key is computed only when it is needed."""
 
-    def __init__(self, model: nn.Module, job: Any, sums: dict[str, dict[str, Tensor]]) -> None:
+    def __init__(self, model: nn.Module, job: object, sums: dict[str, dict[str, Tensor]]) -> None:
         self.model, self.sums = model, sums
         self.prefix = f"calibration-{digest(job)}-"
         self.due = time.monotonic() + _SECONDS

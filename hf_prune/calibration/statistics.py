@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ class Statistics:
         return cls(sums, metadata["hf_prune_model"], json.loads(metadata.get("data", "{}")))
 
     def with_estimates(self, wanted: Wanted) -> tuple[Self, bool]:
-        """Stand in for what Fisher wants of units with sums of the loss's gradients, and say if any had to."""
+        """Estimate the probe's sums, where they are missing, from those of the loss's gradients. Say if any were."""
         estimates = {}
         for target, names in wanted.items():
             sums = self.sums.get(target.name, {})
@@ -97,13 +97,13 @@ def _file_of(path: str | os.PathLike[str]) -> Path:
     return path if path.suffix == ".safetensors" else path / STATISTICS_NAME
 
 
-def names_statistics(calibration: object) -> bool:
+def names_statistics(calibration: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(calibration, str | os.PathLike) and (
         os.fspath(calibration).endswith(".safetensors") or os.path.isfile(_file_of(calibration))
     )
 
 
-def as_statistics(calibration: Any) -> Statistics | None:
+def as_statistics(calibration: object) -> Statistics | None:
     """Return the statistics that `calibration` is or names, or None if it is data."""
     if names_statistics(calibration):
         return Statistics.from_pretrained(calibration)

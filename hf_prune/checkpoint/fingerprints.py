@@ -6,12 +6,12 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import transformers
+import xxhash
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..offloading.paging import release
 from ..runtime.running import input_device
@@ -36,14 +36,12 @@ NOT_FOR_GREEDY_DECODING = SAMPLING_SETTINGS | {
 }
 
 
-def fingerprint(model: nn.Module, generating: bool = False) -> str:
+def fingerprint(model: PreTrainedModel, generating: bool = False) -> str:
     """Covers every weight and saved buffer, and the config. It is the same in fp32 and in bf16, and after a reload.
 
     Its parts are joined by dashes: a sample of the weights, which is all that the oldest files hold; the whole model;
     and, with `generating`, the settings that greedy answers depend on.
     """
-    import xxhash
-
     sample, whole = hashlib.sha256(), xxhash.xxh3_128()
     for tensor in _with_values(model, model.named_parameters()):
         sample.update(repr(tuple(tensor.shape)).encode())
@@ -53,7 +51,7 @@ def fingerprint(model: nn.Module, generating: bool = False) -> str:
             whole.update(values_digest(tensor))
     for tensor in _with_values(model, internals.saved_buffers(model)):
         whole.update(b"" if tensor.is_meta else values_digest(tensor))
-    if isinstance(model, transformers.PreTrainedModel) or hasattr(model, "get_base_model"):
+    if isinstance(model, PreTrainedModel) or hasattr(model, "get_base_model"):
         whole.update(config_digest(model.config, model.can_generate()).encode())
     parts = [sample.hexdigest(), whole.hexdigest()]
     if generating and (config := getattr(model, "generation_config", None)):
@@ -84,8 +82,6 @@ def _with_values(model: nn.Module, named: Iterator[tuple[str, Tensor]]) -> Itera
 
 def values_digest(tensor: Tensor) -> bytes:
     """A digest of all a tensor's values, with floats rounded to bf16."""
-    import xxhash
-
     result = xxhash.xxh3_128()
     for part in tensor.detach().flatten().split(_VALUES_AT_ONCE):
         if part.is_floating_point():
@@ -125,7 +121,7 @@ def has_user_hooks(model: nn.Module) -> bool:
     return any(is_users(function) for module in model.modules() for function in internals.added_to_forward(module))
 
 
-def model_key(model: Any) -> str:
+def model_key(model: nn.Module) -> str:
     """Covers every weight, the configs, each module's plain settings, the kind of device and the libraries.
 
     A model with a user's hooks gets a new key each time.
@@ -133,27 +129,27 @@ def model_key(model: Any) -> str:
     if has_user_hooks(model):
         return uuid.uuid4().hex
 
-    def settings(values: dict[str, Any]) -> str:
+    def settings(values: dict[str, object]) -> str:
         return repr(sorted((key, repr(value)) for key, value in values.items() if key not in _NOT_IN_KEY))
 
-    def is_plain(value: Any) -> bool:
+    def is_plain(value: object) -> bool:
         if isinstance(value, dict | list | tuple):
             return bool(value) and all(map(is_plain, value.values() if isinstance(value, dict) else value))
         return isinstance(value, int | float | str)
 
-    configs: list[Any] = [getattr(model, name, None) for name in ("config", "generation_config")]
+    configs = [getattr(model, name, None) for name in ("config", "generation_config")]
     device = input_device(model).type
     return digest(
         [*model.named_parameters(), *model.named_buffers()],
-        [settings(config.to_dict()) for config in configs if hasattr(config, "to_dict")],
+        [settings(config.to_dict()) for config in configs if config and hasattr(config, "to_dict")],
         [(type(m).__name__, settings({k: v for k, v in vars(m).items() if is_plain(v)})) for m in model.modules()],
         (device, torch.__version__, transformers.__version__),
         (torch.is_autocast_enabled(device), "_original_forward" in vars(model)),  # accelerate's mixed precision
     )
 
 
-def tokenizer_key(tokenizer: Any) -> str:
+def tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else {"vocabulary": sorted(tokenizer.get_vocab().items())}
-    last_call = {"padding": None, "truncation": None}
-    return digest({**rules, **last_call}, tokenizer.special_tokens_map, tokenizer.chat_template)
+    rules |= {"padding": None, "truncation": None}  # the backend remembers those of its last call
+    return digest(rules, tokenizer.special_tokens_map, tokenizer.chat_template)

@@ -1,11 +1,11 @@
 """Pruned beside unpruned, on the same examples."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
 from ..calibration.batches import Batch, is_causal_lm, resolve_tokenizer
 from ..checkpoint.fingerprints import fingerprint, has_user_hooks, model_key
@@ -22,7 +22,7 @@ from .labelled import read_labelled
 from .language import Reference, check_language_model
 from .results import Metric, Results
 from .suites import Task, load_task
-from .tasks import TaskRun, seeded_as_lm_eval
+from .tasks import Scores, TaskRun, seeded_as_lm_eval
 
 _DEFAULT_SAMPLES = 16
 
@@ -52,7 +52,7 @@ class Evaluation(Settings):
     length: int = 512
     tasks: Sequence[Any] = ()
     run_code: bool = False
-    labelled: Any = None
+    labelled: Iterable[Mapping[str, object]] | None = None
     labelled_name: str = "labelled data"
     speed: bool = True
     timed_tokens: int = 128
@@ -104,7 +104,7 @@ class Baseline:
         tokenizer: Or the image processor. Default: the tokenizer saved with the model.
     """
 
-    def __init__(self, model: Any, evaluation: Evaluation, tokenizer: Any = None) -> None:
+    def __init__(self, model: nn.Module, evaluation: Evaluation, tokenizer: object = None) -> None:
         evaluation.check_all_used()
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
@@ -113,7 +113,6 @@ class Baseline:
         self._fingerprint, self._hooked = fingerprint(model, bool(self._tasks)), has_user_hooks(model)
         key, self._earlier_steps = model_key(model), len(new_record(without_adapters(model))["configs"])
         self._references = {name: Reference(model, ids, self.cache, key) for name, ids in chunks.items()}
-        self._chunk_counts = {name: len(ids) for name, ids in chunks.items()}
         self._scores = [self._task_scores(run, model, key) for run in self._tasks]
         if self._labelled:
             self._classes, count = classification.predict(model, key, self._labelled, self.cache)
@@ -121,11 +120,11 @@ class Baseline:
             self._class_names = [str(names.get(n, n)).removeprefix("LABEL_") for n in range(count)]
         self._costs = self._measure_costs({"before": model})["before"]
 
-    def _read_data(self, model: Any, tokenizer: Any) -> dict[str, list[torch.Tensor]]:
+    def _read_data(self, model: nn.Module, tokenizer: object) -> dict[str, list[Tensor]]:
         settings: Any = self.evaluation
         if settings.texts:
             check_language_model(model)
-        if settings.tasks and not (hasattr(model, "can_generate") and model.can_generate()):
+        if settings.tasks and not (getattr(model, "can_generate", None) and without_adapters(model).can_generate()):
             raise PruningError(f"Tasks need a model that generates text, not a {type(model).__name__}.")
         self._tokenizer = resolve_tokenizer(model, tokenizer) if settings.tasks else tokenizer
         with seeded_as_lm_eval():
@@ -136,24 +135,18 @@ class Baseline:
         titles = [run.title for run in self._tasks]
         if len(set(titles)) < len(titles):
             raise PruningError(f"Each task can be given once, and these are {titles}.")
-        data, options = settings.labelled, {"length": settings.length, "seed": settings.seed}
+        data = settings.labelled
         self._labelled = [] if data is None else read_labelled(model, data, tokenizer, settings.batch_size)
-        return {
-            name: domain_chunks(
-                model,
-                text,
-                self._tokenizer,
-                self.cache,
-                settings.local_data,
-                {**options, "samples": settings.samples[name]},
-            )
-            for name, text in settings.texts.items()
-        }
+        chunks = {}
+        for name, text in settings.texts.items():
+            draw = {"length": settings.length, "seed": settings.seed, "samples": settings.samples[name]}
+            chunks[name] = domain_chunks(model, text, self._tokenizer, self.cache, settings.local_data, draw)
+        return chunks
 
-    def _task_scores(self, run: TaskRun, model: Any, key: str) -> Any:
+    def _task_scores(self, run: TaskRun, model: nn.Module, key: str) -> Scores:
         return run.scores(model, key, self._tokenizer, self.cache, self.evaluation.batch_size)
 
-    def _timed_batch(self, model: Any, chunks: Mapping[str, list[torch.Tensor]]) -> Batch:
+    def _timed_batch(self, model: nn.Module, chunks: Mapping[str, list[Tensor]]) -> Batch:
         """Real inputs if there are any, for what a mixture of experts costs depends on its routing."""
         if chunks:
             first_domain = next(iter(chunks.values()))
@@ -165,7 +158,7 @@ class Baseline:
             raise PruningError("timed_tokens would have no effect: this model reads no tokens.")
         return batch
 
-    def _measure_costs(self, models: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    def _measure_costs(self, models: Mapping[str, nn.Module]) -> dict[str, dict[str, float]]:
         running = costs.running_costs(models, self._timed, self._generates) if self._timed else {}
         return {
             name: {size: now for size, (_, now) in costs.sizes(pruning_report(model)).items()} | running.get(name, {})
@@ -175,11 +168,12 @@ class Baseline:
     def metric_names(self) -> list[tuple[str, str]]:
         """The data and the name of each metric that `compare` will give."""
         names = [(domain, name) for domain in self._references for name in ("kl", "loss", "perplexity")]
-        names += [(self.evaluation.labelled_name, name) for name in classification.NAMES if self._labelled]
+        if self._labelled:
+            names += [(self.evaluation.labelled_name, name) for name in classification.NAMES]
         pairs = zip(self._tasks, self._scores, strict=True)
         return names + [(m.dataset, m.name) for run, scores in pairs for m in run.metrics(scores, scores)]
 
-    def compare(self, model: Any, beside: Any = None) -> Results:
+    def compare(self, model: nn.Module, beside: nn.Module | None = None) -> Results:
         """Measure a pruned model. With the unpruned one as `beside`, the two are timed in turns."""
         key = model_key(model)
         metrics = [metric for name in self._references for metric in self._text_metrics(name, model, key)]
@@ -188,9 +182,8 @@ class Baseline:
         confusion: dict[str, list[Any]] = {}
         if self._labelled:
             after, _ = classification.predict(model, key, self._labelled, self.cache)
-            about = {"dataset": self.evaluation.labelled_name, "examples": f"{len(after):,}", "kind": "classification"}
             found, confusion = classification.compare_classes(
-                self._labelled, self._classes, after, self._class_names, **about
+                self._labelled, self._classes, after, self._class_names, self.evaluation.labelled_name
             )
             metrics += found
         measured = self._measure_costs({"after": model, **({} if beside is None else {"before": beside})})
@@ -206,10 +199,10 @@ class Baseline:
             earlier_steps=self._earlier_steps,
         )
 
-    def _text_metrics(self, name: str, model: Any, key: str) -> list[Metric]:
+    def _text_metrics(self, name: str, model: nn.Module, key: str) -> list[Metric]:
         comparison = self._references[name].compare(model, key)
         source, *others = name_data(self.evaluation.texts[name])
         is_hub = source["hub"] and not others
-        origin = f" of {source['split']}{', local copy' * bool(self.evaluation.local_data)}" if is_hub else ""
-        examples = f"{self._chunk_counts[name]:,} chunks{origin}, {comparison.tokens:,} tokens"
+        origin = f" of {source['split']}{', local copy' if self.evaluation.local_data else ''}" if is_hub else ""
+        examples = f"{len(comparison.chunks):,} chunks{origin}, {comparison.tokens:,} tokens"
         return comparison.metrics(dataset=name, examples=examples, hub_id=source["name"] if is_hub else None)

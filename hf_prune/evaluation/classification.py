@@ -1,20 +1,22 @@
 """Accuracy, F1 and confusion matrices of a classifier."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..calibration.batches import Batch
 from ..runtime.running import measuring
 from ..support.cache import Cache
 from ..support.errors import PruningError
-from .intervals import jackknife, share_change
+from .intervals import Interval, jackknife, share_change
 from .labelled import Labelled
 from .results import Metric
+
+if TYPE_CHECKING:
+    import evaluate
 
 NAMES = ("accuracy", "macro F1", "macro precision", "macro recall")
 
@@ -36,17 +38,17 @@ def class_scores(references: np.ndarray, predictions: np.ndarray) -> dict[str, f
     return dict(zip(NAMES, map(float, figures), strict=True))
 
 
-def classification_metric() -> Any:
+def classification_metric() -> "evaluate.Metric":
     """An `evaluate` metric for those scores and the confusion matrix, which downloads nothing."""
     import datasets
     import evaluate
 
     class Classification(evaluate.Metric):
-        def _info(self) -> Any:
+        def _info(self) -> evaluate.MetricInfo:
             features = datasets.Features({name: datasets.Value("int64") for name in ("predictions", "references")})
             return evaluate.MetricInfo("Scores of a classifier.", "", features, inputs_description="")
 
-        def _compute(self, predictions: Any, references: Any, classes: int | None = None) -> dict[str, Any]:
+        def _compute(self, predictions: list[int], references: list[int], classes: int | None = None) -> object:
             true, predicted = np.array(references[:]), np.array(predictions[:])
             matrix = confusion_matrix(true, predicted, classes or int(max(true.max(), predicted.max())) + 1)
             return {**class_scores(true, predicted), "confusion_matrix": matrix.tolist()}
@@ -54,7 +56,7 @@ def classification_metric() -> Any:
     return Classification(keep_in_memory=True)
 
 
-def predict(model: Any, key: str, data: Labelled, cache: Cache) -> tuple[np.ndarray, int]:
+def predict(model: nn.Module, key: str, data: Labelled, cache: Cache) -> tuple[np.ndarray, int]:
     """The class that the model gives each example, and how many it knows."""
 
     def run(batch: Batch, labels: Tensor) -> dict[str, Tensor]:
@@ -73,23 +75,18 @@ def predict(model: Any, key: str, data: Labelled, cache: Cache) -> tuple[np.ndar
 
 
 def compare_classes(
-    data: Labelled, before: np.ndarray, after: np.ndarray, names: list[str], **description: Any
+    data: Labelled, before: np.ndarray, after: np.ndarray, names: list[str], dataset: str
 ) -> tuple[list[Metric], dict[str, list[Any]]]:
     """The metrics, and the confusion matrices."""
     true, module = torch.cat([labels for _, labels in data]).numpy(), classification_metric()
     old, new = (module.compute(predictions=p, references=true, classes=len(names)) for p in (before, after))
 
-    def metrics() -> Iterator[Metric]:
-        for name in NAMES:
+    def interval(name: str) -> Interval | None:
+        def change(kept: np.ndarray) -> float:
+            return class_scores(true[kept], after[kept])[name] - class_scores(true[kept], before[kept])[name]
 
-            def change(kept: np.ndarray, name: str = name) -> float:
-                return class_scores(true[kept], after[kept])[name] - class_scores(true[kept], before[kept])[name]
+        return share_change(before == true, after == true) if name == "accuracy" else jackknife(change, len(true), 50)
 
-            span = (
-                share_change(before == true, after == true) if name == "accuracy" else jackknife(change, len(true), 50)
-            )
-            yield Metric(
-                name=name, before=old[name], after=new[name], interval=span, higher_is_better=True, **description
-            )
-
-    return list(metrics()), {"labels": names, "before": old["confusion_matrix"], "after": new["confusion_matrix"]}
+    metric = functools.partial(Metric, dataset=dataset, examples=f"{len(true):,}", kind="classification")
+    metrics = [metric(name=n, before=old[n], after=new[n], interval=interval(n), higher_is_better=True) for n in NAMES]
+    return metrics, {"labels": names, "before": old["confusion_matrix"], "after": new["confusion_matrix"]}

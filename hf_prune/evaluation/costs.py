@@ -4,11 +4,11 @@ import functools
 import platform
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..calibration.batches import Batch, context_length
 from ..report import PruningReport
@@ -28,9 +28,9 @@ def sizes(report: PruningReport) -> dict[str, tuple[float, float]]:
     return {name: (getattr(report, f"{name}_before"), getattr(report, f"{name}_after")) for name in _SIZES}
 
 
-def random_batch(model: nn.Module, tokens: int, seed: int) -> Batch:
+def random_batch(model: PreTrainedModel, tokens: int, seed: int) -> Batch:
     """One sample to time the model on, in the shape that its config gives."""
-    name, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    name, config = getattr(model, "main_input_name", None), getattr(model, "config", PreTrainedConfig())
     generator = torch.Generator().manual_seed(seed)
     if name == "input_ids":
         shape = (1, min(tokens, context_length(model)))
@@ -50,11 +50,11 @@ def random_batch(model: nn.Module, tokens: int, seed: int) -> Batch:
     return Batch(inputs, [0])
 
 
-def running_costs(models: Mapping[str, Any], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:
+def running_costs(models: Mapping[str, nn.Module], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:
     """Time each model, in turns and as users run it, on the batch and in decoding."""
 
     @torch.no_grad()
-    def forward(model: Any) -> None:
+    def forward(model: nn.Module) -> None:
         with eval_mode(model):
             batch.run(model)
 
@@ -76,10 +76,10 @@ def running_costs(models: Mapping[str, Any], batch: Batch, generates: bool) -> d
     return costs
 
 
-def describe_timing(model: Any, batch: Batch, generates: bool) -> str:
+def describe_timing(model: nn.Module, batch: Batch, generates: bool) -> str:
     shape = " x ".join(map(str, next(iter(batch.inputs.values())).shape))
     unit = "tokens" if "input_ids" in batch.inputs else "values"
-    decoding = f"; decode is {_NEW_TOKENS} tokens at batch 1" * generates
+    decoding = f"; decode is {_NEW_TOKENS} tokens at batch 1" if generates else ""
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     return (
         f"Latency and peak memory are for one forward pass over {shape} {unit}{decoding}. "

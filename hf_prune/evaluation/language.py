@@ -3,13 +3,13 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
@@ -27,7 +27,12 @@ _ROWS = 64
 
 
 def text_chunks(
-    model: nn.Module, text: Any, tokenizer: Any = None, samples: int = 16, length: int = 512, seed: int = 0
+    model: nn.Module,
+    text: object,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    samples: int = 16,
+    length: int = 512,
+    seed: int = 0,
 ) -> list[Tensor]:
     """Draw chunks of token ids from text in any form that `calibration=` takes."""
     check_integer("The number of samples", samples, 1)
@@ -45,27 +50,26 @@ class Comparison:
     #: A row for each chunk: its predicted tokens, and its mean loss before, loss after and KL.
     chunks: np.ndarray = field(repr=False, compare=False)
 
-    def metrics(self, **description: Any) -> list[Metric]:
+    def metrics(self, dataset: str, examples: str, hub_id: str | None = None) -> list[Metric]:
         tokens, before, after, kl = self.chunks.T
         loss, ppl = mean_change(before, after, tokens), (self.perplexity_before, self.perplexity_after)
         divergence = mean_change(np.zeros_like(kl), kl, tokens)
-        figures = {
-            "kl": (0.0, self.kl, divergence and (max(divergence[0], 0.0), divergence[1])),
-            "loss": (math.log(ppl[0]), math.log(ppl[1]), loss),
-            "perplexity": (*ppl, loss and (ppl[0] * (_exp(loss[0]) - 1), ppl[0] * (_exp(loss[1]) - 1))),
-        }
+        kl_span = divergence and (max(divergence[0], 0.0), divergence[1])
+        ppl_span = loss and (ppl[0] * (_exp(loss[0]) - 1), ppl[0] * (_exp(loss[1]) - 1))
+        metric = functools.partial(Metric, dataset=dataset, examples=examples, hub_id=hub_id, higher_is_better=False)
         return [
-            Metric(name=name, before=old, after=new, interval=span, higher_is_better=False, kind="text", **description)
-            for name, (old, new, span) in figures.items()
+            metric(name="kl", before=0.0, after=self.kl, interval=kl_span, kind="text"),
+            metric(name="loss", before=math.log(ppl[0]), after=math.log(ppl[1]), interval=loss, kind="text"),
+            metric(name="perplexity", before=ppl[0], after=ppl[1], interval=ppl_span, kind="text"),
         ]
 
 
-def check_language_model(model: Any) -> None:
+def check_language_model(model: PreTrainedModel) -> None:
     if not is_causal_lm(without_adapters(model)):
         raise PruningError(f"Perplexity and KL need a causal language model, not a {type(model).__name__}.")
 
 
-def _batches(model: Any, chunks: Tensor | Sequence[Tensor]) -> list[Batch]:
+def _batches(model: PreTrainedModel, chunks: Tensor | Sequence[Tensor]) -> list[Batch]:
     check_language_model(model)
     return make_batches(without_adapters(model), list(chunks))
 
@@ -79,7 +83,7 @@ def _progress(batches: Sequence[Batch]) -> Iterator[Batch]:
     return logging.tqdm(batches, desc="Evaluating", leave=False)
 
 
-def _mean_by_chunk(total: Any, first: Tensor, second: Tensor) -> Tensor:
+def _mean_by_chunk(total: Callable[[Tensor, Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
     """Add up `total` over a few tokens at a time: the vocabulary makes fp32 copies of logits large."""
     sums = [
         sum(float(total(*rows)) for rows in zip(a.split(_ROWS), b.to(a.device).split(_ROWS), strict=True))
@@ -123,21 +127,23 @@ class Reference:
     """
 
     def __init__(
-        self, model: Any, chunks: Tensor | Sequence[Tensor], cache: Cache | None = None, key: str | None = None
+        self,
+        model: PreTrainedModel,
+        chunks: Tensor | Sequence[Tensor],
+        cache: Cache | None = None,
+        key: str | None = None,
     ) -> None:
         self._batches, self._cache = _batches(model, chunks), cache or Cache(False)
         self._key, self._head = key or model_key(model), copy.deepcopy(model.get_output_embeddings())
-        entries = (
-            self._entry(batch, functools.partial(self._record, model, batch)) for batch in _progress(self._batches)
-        )
-        self._losses = torch.cat([entry["losses"].clone() for entry in entries]).numpy()
+        losses = []
+        for batch in _progress(self._batches):
+            record = functools.partial(self._record, model, batch)
+            losses.append(self._cache.tensors(("reference", self._key, batch.inputs), record)["losses"].clone())
+        self._losses = torch.cat(losses).numpy()
         self._tokens = _predicted(self._batches)
         self.tokens, self.perplexity = int(self._tokens.sum()), _exp(np.average(self._losses, weights=self._tokens))
 
-    def _entry(self, batch: Batch, compute: Any = None) -> dict[str, Tensor]:
-        return self._cache.tensors(("reference", self._key, batch.inputs), compute)
-
-    def _record(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+    def _record(self, model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
         seen: list[Tensor] = []
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             losses = _losses(_logits(model, batch), batch)
@@ -145,7 +151,7 @@ class Reference:
             raise PruningError("The unpruned model must call its output head once, and give a finite loss.")
         return {"hidden": seen[0], "losses": losses}
 
-    def compare(self, model: Any, key: str | None = None) -> Comparison:
+    def compare(self, model: PreTrainedModel, key: str | None = None) -> Comparison:
         """`key` is the model's `model_key`, if it is at hand."""
         key = key or model_key(model)
         rows = [
@@ -157,10 +163,10 @@ class Reference:
         chunks = np.stack([self._tokens, self._losses, after, kl], axis=1)
         return Comparison(float(mean(kl)), self.perplexity, _exp(mean(after)), self.tokens, chunks)
 
-    def _compare(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        entry = self._entry(batch)
+    def _compare(self, model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
+        entry = self._cache.tensors(("reference", self._key, batch.inputs))
 
-        def add_reference(head: nn.Module, args: Any, output: Tensor) -> Tensor:
+        def add_reference(head: nn.Module, args: object, output: Tensor) -> Tensor:
             old = self._head(entry["hidden"].to(output.device)).detach()
             if old.shape != output.shape:
                 raise PruningError(f"The models' vocabularies differ: {old.shape[-1]} and {output.shape[-1]} tokens.")

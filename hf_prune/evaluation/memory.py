@@ -14,7 +14,9 @@ class _Allocations(TorchDispatchMode):
         super().__init__()
         self.now = self.peak = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **kwargs or {})
         given = {id(tensor.untyped_storage()) for tensor in _dense(*args, *(kwargs or {}).values())}
         for tensor in _dense(result):

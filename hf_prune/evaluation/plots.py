@@ -4,17 +4,21 @@ import contextlib
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .results import Results
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.image import AxesImage
+
 _MOST_LABELS = 20
 
 
 @contextlib.contextmanager
-def panels(path: Path, columns: int, rows: int = 1, size: tuple[float, float] = (4.5, 3.4)) -> Iterator[Any]:
+def panels(path: Path, columns: int, rows: int = 1, size: tuple[float, float] = (4.5, 3.4)) -> Iterator[np.ndarray]:
     """Yield a grid of axes, and save it. Dollar signs in a name stay text."""
     import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which would pick a backend for the whole process
@@ -45,7 +49,7 @@ def plot_gate_histograms(histograms: Mapping[str, Sequence[int]], path: Path) ->
             panel.yaxis.set_minor_formatter("")
 
 
-def draw_confusion(panel: Any, counts: Sequence[Sequence[int]], labels: Sequence[str], title: str) -> Any:
+def draw_confusion(panel: "Axes", counts: Sequence[Sequence[int]], labels: Sequence[str], title: str) -> "AxesImage":
     """Shares of each true class, on a square-root scale so that rare mistakes show."""
     from matplotlib.colors import PowerNorm
 
@@ -55,12 +59,12 @@ def draw_confusion(panel: Any, counts: Sequence[Sequence[int]], labels: Sequence
     panel.set(title=title, xlabel="predicted", ylabel="true")
     if len(labels) <= _MOST_LABELS:
         short = [label[:16] for label in labels]
-        panel.set_xticks(range(len(labels)), short, rotation=90 * (max(map(len, short)) > 2))
+        panel.set_xticks(range(len(labels)), short, rotation=90 if max(map(len, short)) > 2 else 0)
         panel.set_yticks(range(len(labels)), short)
     return image
 
 
-def draw_kept(panel: Any, kept: Sequence[Sequence[float]], title: str) -> Any:
+def draw_kept(panel: "Axes", kept: Sequence[Sequence[float]], title: str) -> "AxesImage":
     width = max(map(len, kept))
     image = panel.imshow([[*row, *[np.nan] * (width - len(row))] for row in kept], vmin=0, vmax=1, aspect="auto")
     panel.set(title=title, xlabel="expert", ylabel="layer of experts")
@@ -68,7 +72,7 @@ def draw_kept(panel: Any, kept: Sequence[Sequence[float]], title: str) -> Any:
     return image
 
 
-def add_scale(grid: Any, image: Any, label: str) -> None:
+def add_scale(grid: np.ndarray, image: "AxesImage", label: str) -> None:
     grid[0, 0].figure.colorbar(image, ax=grid, label=label, shrink=min(1, 1.5 / len(grid)))
 
 
@@ -98,8 +102,9 @@ def plot_changes(results: Results, path: Path) -> None:
                 scale = 100 if metric.is_share else 1
                 colour = "tab:red" if metric.is_worse else "tab:gray"
                 panel.barh(index, scale * (metric.after - metric.before), 0.6, color=colour)
-                panel.plot([scale * end for end in metric.interval or ()], [index] * len(metric.interval or ()), "k|-")
-            names = [textwrap.fill(m.dataset, 26, max_lines=3) + f"\n{m.name}" * m.is_share for m in group]
+                if metric.interval:
+                    panel.plot([scale * end for end in metric.interval], [index, index], "k|-")
+            names = [textwrap.fill(m.dataset, 26, max_lines=3) + (f"\n{m.name}" if m.is_share else "") for m in group]
             panel.set_yticks(range(len(group)), names)
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=label, ylim=(len(group) - 0.4, -0.6))

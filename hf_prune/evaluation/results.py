@@ -66,23 +66,24 @@ class Metric:
         return f"{100 * value:+.1f}" if self.is_share else f"{value:+,.{self._digits}f}"
 
     def margin(self) -> str:
+        """The distance from the change to the farther end of its interval."""
         distances = [abs(end - self.after + self.before) for end in self.interval or ()]
-        return f" ±{self.show_change(max(distances))[1:]}" if distances else ""
+        return f" ±{self.show_change(max(distances)).removeprefix('+')}" if distances else ""
 
     @property
     def _digits(self) -> int:
         return 2 if self.name == "perplexity" else 3
 
     def row(self) -> list[str]:
-        change = self.show_change(self.after - self.before) + " points" * self.is_share
+        change = self.show_change(self.after - self.before) + (" points" if self.is_share else "")
         interval = " to ".join(map(self.show_change, self.interval)) if self.interval else "too few examples"
         return [self.dataset, self.name, self.show(self.before), self.show(self.after), change, interval, self.examples]
 
 
-def _longer_if_same(first: str, second: str) -> str:
-    """Of two fingerprints of one model, the one that covers more. Empty if they are of two models."""
-    short, long = sorted((first, second), key=len)
-    return long if matches(short, long) else ""
+def _longer_if_same(first: str | None, second: str | None) -> str | None:
+    """Of two fingerprints of one model, the one that covers more."""
+    short, long = sorted((first or "", second or ""), key=len)
+    return long if short and matches(short, long) else None
 
 
 @dataclass(kw_only=True)
@@ -120,15 +121,16 @@ class Results:
 
     def added_to(self, older: Self) -> Self:
         """These results, with whatever else was measured on the same model before, against the same baseline."""
-        model, baseline = _longer_if_same(self.model, older.model), self.baseline_model
-        if baseline != older.baseline_model:
-            baseline = _longer_if_same(baseline or "", older.baseline_model or "")
-        if not model or baseline == "" or older.earlier_steps != self.earlier_steps:
+        model = _longer_if_same(self.model, older.model)
+        baseline = _longer_if_same(self.baseline_model, older.baseline_model)
+        is_same_baseline = baseline or self.baseline_model == older.baseline_model
+        if not (model and is_same_baseline and older.earlier_steps == self.earlier_steps):
             return self
         metrics = {(metric.dataset, metric.name): metric for metric in (*older.metrics, *self.metrics)}
-        rest = {"confusion": self.confusion or older.confusion, "timing": self.timing or older.timing}
-        rest |= {"model": model, "baseline_model": baseline}
-        return dataclasses.replace(self, metrics=list(metrics.values()), costs=older.costs | self.costs, **rest)  # type: ignore[arg-type]
+        merged = dataclasses.replace(self, metrics=list(metrics.values()), model=model, baseline_model=baseline)
+        merged.costs, merged.timing = older.costs | self.costs, self.timing or older.timing
+        merged.confusion = self.confusion or older.confusion
+        return merged
 
     def quality_table(self) -> Table:
         header = ["data", "metric", self.baseline, "pruned", "change", "95% interval", "examples"]
@@ -144,12 +146,16 @@ class Results:
         scores = [m.after / m.before for m in self.headline_metrics() if m.is_share and m.before]
         return min(scores or [m.before / m.after for m in self.metrics if m.name == "perplexity"], default=None)
 
+    def ratio(self, cost: str) -> float:
+        """A cost's value after pruning, over its value before."""
+        return self.costs[cost][1] / self.costs[cost][0]
+
     @property
     def speed_up(self) -> float | None:
         """In decoding, for a model that generates, or else in latency."""
         if "decode" in self.costs:
-            return self.costs["decode"][1] / self.costs["decode"][0]
-        return self.costs["latency"][0] / self.costs["latency"][1] if "latency" in self.costs else None
+            return self.ratio("decode")
+        return 1 / self.ratio("latency") if "latency" in self.costs else None
 
     @property
     def efficiency(self) -> float | None:
@@ -158,7 +164,7 @@ class Results:
 
     def cost_table(self) -> Table:
         return ["", self.baseline, "pruned", "ratio"], [
-            [label, *map(show, self.costs[name]), f"{self.costs[name][1] / self.costs[name][0]:.2f}x"]
+            [label, *map(show, self.costs[name]), f"{self.ratio(name):.2f}x"]
             for name, (label, show) in COSTS.items()
             if name in self.costs
         ]
@@ -167,7 +173,7 @@ class Results:
         quality = [format_table(*self.quality_table())] if self.metrics else []
         return "\n\n".join([*quality, format_table(*self.cost_table()), *filter(None, [self.timing, self.caveat])])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return dataclasses.asdict(self)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -8,11 +8,11 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from ..kernels.attention import SparseAttention
@@ -25,7 +25,7 @@ _GENERATED_ROWS = 32
 _PROMPT_TOKENS = 4096
 
 
-def can_share_prefixes(model: Any) -> bool:
+def can_share_prefixes(model: PreTrainedModel) -> bool:
     """Whether every layer is plain attention over all earlier tokens, which takes its mask and positions as given."""
     return (
         model.is_backend_compatible()
@@ -39,7 +39,7 @@ def can_share_prefixes(model: Any) -> bool:
 
 
 class TokenTree:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.cache = model, DynamicCache(config=model.config)
         self.cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         #: The node of each (parent node, token), and the node in each column of the cache.
@@ -101,7 +101,7 @@ def _unshared(sequences: Sequence[Tokens]) -> Iterator[int]:
         yield len(sequence) - len(list(itertools.takewhile(bool, map(operator.eq, previous, sequence))))
 
 
-def score(model: Any, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[int, tuple[float, bool]]]:
+def score(model: PreTrainedModel, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[int, tuple[float, bool]]]:
     """For each (input, the tokens that its last positions should predict): their log-likelihood, and if all are the
     most likely ones. Each comes with its index, as soon as it is known."""
     order = sorted(range(len(pairs)), key=lambda index: pairs[index][0])
@@ -118,7 +118,7 @@ def score(model: Any, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[
 
 
 def generate(
-    model: Any, prompts: Sequence[Tokens], is_done: Callable[[int, Tokens], bool]
+    model: PreTrainedModel, prompts: Sequence[Tokens], is_done: Callable[[int, Tokens], bool]
 ) -> Iterator[tuple[int, Tokens]]:
     """Greedy decoding, until `is_done(index, new_tokens)`. A waiting prompt takes the place of each finished one."""
     waiting = sorted(range(len(prompts)), key=prompts.__getitem__, reverse=True)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..runtime.running import eval_mode, input_device
 
@@ -34,7 +34,7 @@ def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
-def decode(model: Any, prompt: Tensor, count: int) -> None:
+def decode(model: PreTrainedModel, prompt: Tensor, count: int) -> None:
     ids = prompt.to(input_device(model))
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
     with eval_mode(model):
@@ -42,12 +42,12 @@ def decode(model: Any, prompt: Tensor, count: int) -> None:
 
 
 def compare_speed(
-    models: Mapping[str, Any], prompts: Tensor, new_tokens: int = 32, rounds: int = 3
+    models: Mapping[str, PreTrainedModel], prompts: Tensor, new_tokens: int = 32, rounds: int = 3
 ) -> dict[str, Speed]:
     """Time a plain forward pass over `prompts`, and greedy `generate` at batch 1 from a prompt of one token."""
 
     @torch.no_grad()
-    def prefill(model: Any, ids: Tensor) -> None:
+    def prefill(model: PreTrainedModel, ids: Tensor) -> None:
         with eval_mode(model):
             model(ids.to(input_device(model)))
 

@@ -7,7 +7,6 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -27,17 +26,10 @@ from .calibrating import calibrate_for_all
 from .results import Metric, Results, Table
 from .sweep_plots import plot_sweep
 
-_LIKE_THE_FIRST = (
-    "structure",
-    "group_size",
-    "min_units",
-    "scope",
-    "layout",
-    "keep_experts",
-    "target_modules",
-    "exclude_modules",
-    "seed",
-)
+Methods = Sequence[str | PruningConfig] | Mapping[str, PruningConfig]
+#: The settings that the random control takes from the first method: what is pruned, and under which rules.
+_CONTROL_TARGETS = ("structure", "target_modules", "exclude_modules")
+_CONTROL_RULES = ("group_size", "min_units", "scope", "layout", "keep_experts", "seed")
 
 
 @dataclass
@@ -93,44 +85,37 @@ class Sweep:
         return f"The smallest model within the budget ({limits}) is {self.best.label}: {size}."
 
     def table(self) -> Table:
-        def figures(results: Results, side: int, draws: Sequence[Results] = ()) -> list[str]:
-            quality = [_with_spread(m, draws) if side else m.show(m.before) for m in results.headline_metrics()]
-            ratios = [
-                f"{value:.2f}" if side else "1.00"
-                for value in (results.speed_up, results.efficiency)
-                if value is not None
-            ]
-            active = f"{results.costs['active_parameters'][side]:,}"
-            return [format_bytes(results.costs["bytes"][side]), active, *quality, *ratios]
-
         first = self.points[0].results
-        ratios = [
-            n for n, value in (("speed-up", first.speed_up), ("efficiency", first.efficiency)) if value is not None
-        ]
-        quality = [f"{metric.dataset} {metric.name}" for metric in first.headline_metrics()]
-        rows = [
-            [point.method, f"{point.sparsity:.1%}", *figures(point.results, 1, point.draws)] for point in self.points
-        ]
-        header = ["method", "sparsity", "stored", "active parameters", *quality, *ratios]
-        return header, [[first.baseline, "", *figures(first, 0)], *rows]
+        ratios = [name for name in ("speed_up", "efficiency") if getattr(first, name) is not None]
+        header = ["method", "sparsity", "stored", "active parameters"]
+        header += [f"{m.dataset} {m.name}" for m in first.headline_metrics()] + [r.replace("_", "-") for r in ratios]
+        sizes = [format_bytes(first.costs["bytes"][0]), f"{first.costs['active_parameters'][0]:,}"]
+        quality = [metric.show(metric.before) for metric in first.headline_metrics()]
+        rows = [[first.baseline, "", *sizes, *quality, *("1.00" for _ in ratios)]]
+        for point in self.points:
+            results = point.results
+            sizes = [format_bytes(results.costs["bytes"][1]), f"{results.costs['active_parameters'][1]:,}"]
+            quality = [_with_spread(metric, point.draws) for metric in results.headline_metrics()]
+            speed = [f"{getattr(results, ratio):.2f}" for ratio in ratios]
+            rows.append([point.method, f"{point.sparsity:.1%}", *sizes, *quality, *speed])
+        return header, rows
 
     def __str__(self) -> str:
         return f"{format_table(*self.table())}\n\n{self.verdict()}"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write results.json, results.md and the plots."""
-        with staged(folder) as staging:
-            self._write(staging)
-
-    def _write(self, folder: Path) -> None:
         first = self.points[0].results
-        write_versioned({"best": self.best and self.best.label, **dataclasses.asdict(self)}, folder, "results.json")
         examples = "; ".join(dict.fromkeys(f"{metric.dataset}: {metric.examples}" for metric in first.metrics))
         notes = f"± covers the 95% interval of the change. {examples}. "
         notes += f"Random pruning has the mean and the range of its seeds. {first.timing or ''} {first.caveat or ''}"
-        plots = [f"![{name}]({name}.png)" for name in plot_sweep(self.points, folder)]
-        parts = [markdown_text(self.verdict()), markdown_table(*self.table()), markdown_text(notes.strip()), *plots]
-        (folder / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        parts = [markdown_text(self.verdict()), markdown_table(*self.table()), markdown_text(notes.strip())]
+        with staged(folder) as staging:
+            write_versioned(
+                {"best": self.best and self.best.label, **dataclasses.asdict(self)}, staging, "results.json"
+            )
+            parts += [f"![{name}]({name}.png)" for name in plot_sweep(self.points, staging)]
+            (staging / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _with_spread(metric: Metric, draws: Sequence[Results]) -> str:
@@ -157,11 +142,11 @@ def _matches(key: str, dataset: str, name: str) -> bool:
 
 def sweep(
     model: nn.Module | Callable[[], nn.Module],
-    methods: Sequence[str | PruningConfig] | Mapping[str, PruningConfig],
+    methods: Methods,
     sparsities: Sequence[float],
     evaluation: Evaluation,
-    calibration: Any = None,
-    tokenizer: Any = None,
+    calibration: object = None,
+    tokenizer: object = None,
     budget: Mapping[str, float] | None = None,
     random_seeds: int = 3,
 ) -> Sweep:
@@ -193,13 +178,8 @@ def sweep(
     def measure(name: str, config: PruningConfig) -> Point:
         gc.collect()  # a model with hooks is in reference cycles
         pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
-        return Point(
-            name,
-            config.to_dict(),
-            pruning_report(pruned).sparsity,
-            baseline.compare(pruned, beside),
-            kept_shares(pruned),
-        )
+        results = baseline.compare(pruned, beside)
+        return Point(name, config.to_dict(), pruning_report(pruned).sparsity, results, kept_shares(pruned))
 
     points = []
     for name, config in logging.tqdm(grid, desc="Sweeping"):
@@ -212,7 +192,7 @@ def sweep(
     return Sweep(points, limits)
 
 
-def _grid(methods: Any, sparsities: Sequence[float]) -> list[tuple[str, PruningConfig]]:
+def _grid(methods: Methods, sparsities: Sequence[float]) -> list[tuple[str, PruningConfig]]:
     if not (isinstance(sparsities, list | tuple) and sparsities and methods) or isinstance(methods, str):
         raise PruningError("A sweep needs a list of methods and a list of sparsities, with at least one of each.")
     if not isinstance(methods, Mapping):
@@ -224,9 +204,11 @@ def _grid(methods: Any, sparsities: Sequence[float]) -> list[tuple[str, PruningC
     if not any(isinstance(config, RandomConfig) for config in named.values()):
         first = next(iter(named.values()))
         named["random control" if "random" in named else "random"] = RandomConfig(
-            sparsity=first.sparsity, **{key: getattr(first, key) for key in _LIKE_THE_FIRST}
+            sparsity=first.sparsity, **{key: getattr(first, key) for key in _CONTROL_TARGETS + _CONTROL_RULES}
         )
-    grid = [(name, dataclasses.replace(config, sparsity=s)) for name, config in named.items() for s in sparsities]
-    return sorted(
-        {(n, c.sparsity): (n, c) for n, c in grid}.values(), key=lambda p: (list(named).index(p[0]), p[1].sparsity)
-    )
+    grid = []
+    for name, config in named.items():
+        configs = [dataclasses.replace(config, sparsity=sparsity) for sparsity in sparsities]
+        by_sparsity = {config.sparsity or 0: config for config in configs}
+        grid += [(name, by_sparsity[sparsity]) for sparsity in sorted(by_sparsity)]
+    return grid

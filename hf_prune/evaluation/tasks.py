@@ -4,11 +4,13 @@ import contextlib
 import copy
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint.fingerprints import tokenizer_key
 from ..runtime.lora import without_adapters
@@ -20,7 +22,7 @@ from .shared_prefixes import can_share_prefixes
 from .suites import LoadedTask, Task
 
 #: For each (metric, filter), and within that for each part, the score of each example.
-Scores = dict[tuple[str, str], dict[str, list[Any]]]
+Scores = dict[tuple[str, str], dict[str, list[object]]]
 _LM_EVAL_SEED = 1234
 _BATCH_SIZE = 8
 _SLOW_METRIC_GROUPS = 20
@@ -42,9 +44,11 @@ class TaskRun:
         for name, row in chosen:
             self.rows.setdefault(name, []).append(row)
         shots = "/".join(map(str, sorted({part.config.num_fewshot for part in loaded.parts.values()})))
-        self.examples = f"{words}{len(rows):,}, {shots}-shot{', local copy' * loaded.is_copy}"
+        self.examples = f"{words}{len(rows):,}, {shots}-shot{', local copy' if loaded.is_copy else ''}"
 
-    def scores(self, model: Any, key: str, tokenizer: Any, cache: Cache, batch_size: int | None) -> Scores:
+    def scores(
+        self, model: nn.Module, key: str, tokenizer: PreTrainedTokenizerBase, cache: Cache, batch_size: int | None
+    ) -> Scores:
         """Each answer goes into the cache as it comes, under the model, the tokenizer and the request."""
         from lm_eval.api.model import CachingLM
         from lm_eval.evaluator import evaluate
@@ -72,7 +76,8 @@ class TaskRun:
         for (metric, filter_name), old in before.items():
             label = f"{metric}, {filter_name}" if sum(other == metric for other, _ in before) > 1 else metric
             is_whole = metric in self.loaded.pooled or len(self.loaded.parts) == 1
-            for names in [list(old)] if is_whole else [[name] for name in old]:
+            groups = [list(old)] if is_whole else [[name] for name in old]
+            for names in groups:
                 part = self.loaded.parts[names[0]]
                 pair = [[scores[metric, filter_name][name] for name in names] for scores in (before, after)]
                 yield Metric(
@@ -86,7 +91,9 @@ class TaskRun:
                 )
 
 
-def _compare(aggregate: Any, pair: list[list[list[Any]]], by_size: bool) -> dict[str, Any]:
+def _compare(
+    aggregate: Callable[[list[object]], float] | None, pair: list[list[list[object]]], by_size: bool
+) -> dict[str, Any]:
     """Both models' figures and the interval, from the scores of each model, part and example."""
     old, new = ([score for part in parts for score in part] for parts in pair)
     sizes = np.array([len(part) for part in pair[0]])
@@ -98,7 +105,7 @@ def _compare(aggregate: Any, pair: list[list[list[Any]]], by_size: bool) -> dict
         return {"before": before, "after": after, "interval": interval}
     part_of, everything = np.repeat(np.arange(len(sizes)), sizes), np.arange(len(old))
 
-    def figure(scores: list[Any], kept: np.ndarray) -> float:
+    def figure(scores: list[object], kept: np.ndarray) -> float:
         parts = [rows for number in range(len(sizes)) if len(rows := kept[part_of[kept] == number])]
         values = [aggregate([scores[row] for row in rows]) for rows in parts]
         return float(np.average(values, weights=list(map(len, parts)) if by_size else None))
@@ -109,7 +116,7 @@ def _compare(aggregate: Any, pair: list[list[list[Any]]], by_size: bool) -> dict
 
 @contextlib.contextmanager
 def seeded_as_lm_eval() -> Iterator[None]:
-    """Seed as its command line does, and hush its advice on how we call it. Then put all back."""
+    """Seed as its command line does, and silence its warnings on how we call it. Both are undone afterwards."""
     logger = logging.getLogger("lm_eval")
     level = logger.level
     try:

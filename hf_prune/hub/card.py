@@ -7,9 +7,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
+import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
@@ -18,7 +20,7 @@ from ..checkpoint.record import KEY, TAGS, new_record, read_record
 from ..checkpoint.shards import weight_files
 from ..data.sources import is_hub_id
 from ..evaluation import plots
-from ..evaluation.results import RESULTS_NAME, Results
+from ..evaluation.results import RESULTS_NAME, Metric, Results
 from ..offloading.borrowing import take_over_offloaded
 from ..report import kept_shares
 from ..runtime.lora import has_adapters
@@ -36,15 +38,14 @@ PLOTS = {
 }
 _START, _END = "<!-- hf_prune: start. This section is generated. -->", "<!-- hf_prune: end -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
-_OURS = {"measured_with": "hf_prune"}
 #: The key of the metadata that says which of its other values we filled in.
 _GENERATED = "hf_prune_generated"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def write_card(
-    model: Any, folder: str | os.PathLike[str], results: Results | None = None, name: str | None = None
-) -> Any:
+    model: PreTrainedModel, folder: str | os.PathLike[str], results: Results | None = None, name: str | None = None
+) -> ModelCard:
     """Write README.md and its plots into the model's folder, and return the `ModelCard`.
 
     Args:
@@ -85,7 +86,7 @@ def _model_in(folder: Path, model: PreTrainedModel) -> PreTrainedModel:
     return model if is_same and steps[0] == steps[1] else type(model).from_pretrained(folder)
 
 
-def _write(model: Any, folder: Path, results: Results | None, name: str | None) -> Any:
+def _write(model: PreTrainedModel, folder: Path, results: Results | None, name: str | None) -> ModelCard:
     take_over_offloaded(model)  # to count its zeros
     with staged(folder, [folder / file for file in (*PLOTS, RESULTS_NAME)]) as staging:
         card = build_card(model, name or folder.resolve().name, results, read_card(folder / CARD_NAME), folder, staging)
@@ -93,14 +94,14 @@ def _write(model: Any, folder: Path, results: Results | None, name: str | None) 
     return card
 
 
-def check_publishable(model: Any) -> None:
+def check_publishable(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise PruningError(f"Cards need a transformers model, not a {type(model).__name__}. Merge any adapters first.")
     if read_record(model) is None:
         raise PruningError("This model has not been pruned.")
 
 
-def matching_results(model: Any, results: Results | None, *folders: Path) -> Results | None:
+def matching_results(model: PreTrainedModel, results: Results | None, *folders: Path) -> Results | None:
     """The given results, which must be this model's, and those in the folders that are."""
     check_publishable(model)
     own = fingerprint(model, generating=True)
@@ -109,9 +110,7 @@ def matching_results(model: Any, results: Results | None, *folders: Path) -> Res
             "These results are of another model, or of this one with other weights or settings. Measure it again."
         )
     if results is not None and results.hooked:
-        raise PruningError(
-            "These results were measured with hooks, which are not saved. Remove them and measure again."
-        )
+        raise PruningError("These results were measured with hooks, which are not saved. Measure again without them.")
     for folder in folders:
         saved = Results.from_pretrained(folder) if (folder / RESULTS_NAME).exists() else None
         if saved and matches(saved.model, own) and not saved.hooked:
@@ -119,29 +118,26 @@ def matching_results(model: Any, results: Results | None, *folders: Path) -> Res
     return results
 
 
-def read_card(path: Path) -> Any:
+def read_card(path: Path) -> ModelCard | None:
     """The card in a file, or None if there is no file."""
-    import yaml
-    from huggingface_hub import ModelCard
-
     try:
         return ModelCard(path.read_bytes().decode("utf-8-sig")) if path.is_file() else None
     except (ValueError, yaml.YAMLError) as error:
         raise PruningError(f"Cannot read the card {path}: {error}") from error
 
 
-def authors_text(card: Any) -> str:
+def authors_text(card: ModelCard | None) -> str:
     return _SECTION.sub("", card.text).strip() if card else ""
 
 
-def authors_metadata(card: Any) -> dict[str, Any]:
+def authors_metadata(card: ModelCard | None) -> dict[str, Any]:
     """All but what we filled in, unless the author has changed it since."""
     data = card.data.to_dict() if card else {}
     generated = data.pop(_GENERATED, {})
     return {key: value for key, value in data.items() if generated.get(key) != value}
 
 
-def pictures(card: Any, folder: Path) -> list[str]:
+def pictures(card: ModelCard | None, folder: Path) -> list[str]:
     """The files inside the folder that the author's text shows."""
     links = re.findall(r"""!\[[^\]]*\]\(<?([^)>\s]+)|\bsrc=["']([^"']+)""", authors_text(card))
     files = ((folder / unquote("".join(link))).resolve() for link in links)
@@ -152,23 +148,24 @@ def pictures(card: Any, folder: Path) -> list[str]:
 def copy_card(old: Path, new: Path) -> None:
     """Carry an author's card and its pictures over to the folder that will replace theirs."""
     card = read_card(old / CARD_NAME)
-    for name in (CARD_NAME, *pictures(card, old)) if card else ():
-        (new / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(old / name, new / name)
+    if card:
+        for name in (CARD_NAME, *pictures(card, old)):
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(old / name, new / name)
 
 
-def build_card(model: Any, name: str, results: Results | None, card: Any, saved: Path, output: Path) -> Any:
+def build_card(
+    model: PreTrainedModel, name: str, results: Results | None, card: ModelCard | None, saved: Path, output: Path
+) -> ModelCard:
     """Update a card, or make one, for the model that is in `saved`. Plots and results are written to `output`."""
-    from huggingface_hub import ModelCard
-
     card = card or ModelCard("---\n{}\n---\n")
     output.mkdir(parents=True, exist_ok=True)
     _update_metadata(card, model, name, results)
-    extras = {"plots": {file: PLOTS[file] for file in _draw(model, results, output)}, "processor": _processor(saved)}
+    captions = {file: PLOTS[file] for file in _draw(model, results, output)}
     if results:
         results.save_pretrained(output)
-    licence = card.data.license_name or card.data.license
-    section = f"{_START}\n\n{card_text(model, name, results, licence, extras)}\n\n{_END}"
+    licence = card.data.get("license_name") or card.data.get("license")
+    section = f"{_START}\n\n{card_text(model, name, results, licence, captions, _processor(saved))}\n\n{_END}"
     line_end = "\r\n" if "\r\n" in card.text else "\n"
     section = section.replace("\n", line_end)
     if _SECTION.search(card.text):
@@ -184,7 +181,7 @@ def _processor(folder: Path) -> str | None:
     return "AutoTokenizer" if (folder / "tokenizer_config.json").exists() else None
 
 
-def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
+def _draw(model: PreTrainedModel, results: Results | None, folder: Path) -> Iterator[str]:
     changes, confusion, experts, gates = PLOTS
     if results and any(metric.is_share or metric.name == "kl" for metric in results.metrics):
         plots.plot_changes(results, folder / changes)
@@ -200,11 +197,9 @@ def _draw(model: Any, results: Results | None, folder: Path) -> Iterator[str]:
         yield gates
 
 
-def _update_metadata(card: Any, model: Any, name: str, results: Results | None) -> None:
-    from huggingface_hub import EvalResult
-
+def _update_metadata(card: ModelCard, model: PreTrainedModel, name: str, results: Results | None) -> None:
     base, task = new_record(model).get("base_model"), head_of(model)[1]
-    data, own = card.data, authors_metadata(card)
+    data, own = cast(ModelCardData, card.data), authors_metadata(card)
     data.tags = list(dict.fromkeys([*(data.tags or ()), *TAGS]))
     if "license" in own:
         licence = {}
@@ -217,30 +212,28 @@ def _update_metadata(card: Any, model: Any, name: str, results: Results | None) 
     for key in {*(data.get(_GENERATED) or ()), *generated} - own.keys():
         data[key] = generated.get(key)
     data[_GENERATED] = generated
-    data.eval_results = [
-        *(result for result in data.eval_results or () if not _OURS.items() <= (result.metric_args or {}).items()),
-        *(
-            EvalResult(
-                task_type=task or "other",
-                dataset_type=metric.hub_id or "custom",
-                dataset_name=metric.dataset,
-                dataset_config=metric.dataset,  # or the Hub's client would merge the results that share a type
-                metric_type=metric.name.partition(",")[0].replace(" ", "_").lower(),
-                metric_name=metric.name,
-                metric_value=round(float(metric.after), 6),
-                metric_args={**_OURS, "unpruned": round(float(metric.before), 6), "examples": metric.examples},
-            )
-            for metric in (results.metrics if results else ())
-        ),
-    ] or None
+    others = [old for old in data.eval_results or () if (old.metric_args or {}).get("measured_with") != KEY]
+    ours = [_eval_result(metric, task) for metric in results.metrics] if results else []
+    data.eval_results = others + ours or None
     if data.eval_results:
         data.model_name = data.model_name or name.rpartition("/")[2]
 
 
+def _eval_result(metric: Metric, task: str | None) -> EvalResult:
+    return EvalResult(
+        task_type=task or "other",
+        dataset_type=metric.hub_id or "custom",
+        dataset_name=metric.dataset,
+        dataset_config=metric.dataset,  # or the Hub's client would merge the results that share a type
+        metric_type=metric.name.partition(",")[0].replace(" ", "_").lower(),
+        metric_name=metric.name,
+        metric_value=round(float(metric.after), 6),
+        metric_args={"measured_with": KEY, "unpruned": round(float(metric.before), 6), "examples": metric.examples},
+    )
+
+
 def _licence(origin: str, base: str | None) -> dict[str, str]:
     """From the card of what the model was loaded from, or else from its base's on the Hub."""
-    from huggingface_hub import ModelCard
-
     for place in (Path(origin, CARD_NAME) if os.path.isdir(origin) else origin, base):
         if isinstance(place, Path) or (place and is_hub_id(place)):
             with contextlib.suppress(Exception):  # no card, no network or no access: the card says it was not found

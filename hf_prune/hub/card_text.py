@@ -5,24 +5,33 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..checkpoint.fingerprints import matches
 from ..checkpoint.layout import read_layout
 from ..checkpoint.record import new_record
 from ..config import METHODS
 from ..evaluation.costs import sizes
 from ..evaluation.results import Results
-from ..report import pruning_report
+from ..report import PruningReport, pruning_report
 from ..support.tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
 
 _RUNTIME = "Compact experts run on hf_prune's own kernels, so a change in speed is not all pruning's."
-_ALWAYS_SHOWN = ("method", "sparsity", "structure", "layout", "scope", "seed")
+_ALWAYS_SHOWN = {"method", "sparsity", "structure", "layout", "scope", "seed"}
 
 
-def card_text(model: Any, name: str, results: Results | None, licence: str | None, extras: Mapping[str, Any]) -> str:
-    """`extras` has the `plots`, captions by file name, and the class of the `processor` if one is saved."""
+def card_text(
+    model: PreTrainedModel,
+    name: str,
+    results: Results | None,
+    licence: str | None,
+    captions: Mapping[str, str],
+    processor: str | None,
+) -> str:
+    """`captions` are the plots' by file name, and `processor` is the Auto class of the one that is saved, if any."""
     record, report = new_record(model), pruning_report(model)
-    plots = [f"![{caption}]({file})" for file, caption in extras["plots"].items()]
+    plots = [f"![{caption}]({file})" for file, caption in captions.items()]
     measured = results or Results(metrics=[], costs=sizes(report), model="")
     parts = [
         _summary(model, record, report, licence),
@@ -30,39 +39,38 @@ def card_text(model: Any, name: str, results: Results | None, licence: str | Non
         "## Quality",
         *_quality(measured),
         "## Size and speed",
-        *_costs(measured),
-        _RUNTIME * bool(measured.timing and getattr(read_layout(model), "experts", None)),
+        markdown_table(*measured.cost_table()),
+        markdown_text(measured.timing) if measured.timing else "Speed and peak memory were not measured.",
+        _RUNTIME if measured.timing and getattr(read_layout(model), "experts", None) else "",
         "## How it was pruned",
         *_steps(record),
         *map(markdown_text, report.notes),
         *(["## Plots", *plots] if plots else []),
         "## Loading",
-        loading_section(model, name, extras["processor"]),
+        loading_section(model, name, processor),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _summary(model: Any, record: Mapping[str, Any], report: Any, licence: str | None) -> str:
+def _summary(model: PreTrainedModel, record: Mapping[str, Any], report: PruningReport, licence: str | None) -> str:
     base = record.get("base_model")
-    origin = (
-        f"[{markdown_text(base)}](https://huggingface.co/{base})"
-        if base
-        else f"a model of the class `{type(model).__name__}`"
-    )
+    origin, terms = f"a model of the class `{type(model).__name__}`", "No licence is stated."
+    if base:
+        origin = f"[{markdown_text(base)}](https://huggingface.co/{base})"
+        terms = "Its licence was not found: check it before use."
+    if licence:
+        terms = f"Its licence is {markdown_text(licence)}."
     requested = "No sparsity" if report.requested_sparsity is None else f"{report.requested_sparsity:.1%} sparsity"
-    terms = (
-        f"Its licence is {markdown_text(licence)}." if licence else "Its licence was not found: check it before use."
-    )
     return (
         f"This is {origin}, pruned with hf_prune by the method {markdown_text(report.method)}. {requested} was "
         f"requested. {report.sparsity:.1%} of the targets is gone, which is {report.model_sparsity:.1%} of the whole "
         f"model, and it takes {format_bytes(report.bytes_after)} in place of {format_bytes(report.bytes_before)}. "
-        + (terms if base or licence else "No licence is stated.")
+        + terms
     )
 
 
-def _warnings(model: Any, results: Results) -> Iterator[str]:
-    """Every score that fell, the worst first, so that one that held cannot hide them. Then what was not measured."""
+def _warnings(model: PreTrainedModel, results: Results) -> Iterator[str]:
+    """Every score that fell, the worst first. Then what was not measured."""
     metrics = results.metrics
     scores = [metric for metric in metrics if metric.kind != "text"]
     origin = new_record(model).get("base_fingerprint")
@@ -98,15 +106,9 @@ def _quality(results: Results) -> Iterator[str]:
         yield "Not measured."
         return
     yield markdown_table(*results.quality_table(), bold=[m.is_worse and m.kind != "text" for m in metrics])
-    kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." * any(
-        m.kind == "text" for m in metrics
-    )
+    has_text = any(metric.kind == "text" for metric in metrics)
+    kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." if has_text else ""
     yield f"Each interval is that of the change, paired on the same examples.{kl} Nothing else was measured."
-
-
-def _costs(results: Results) -> Iterator[str]:
-    yield markdown_table(*results.cost_table())
-    yield markdown_text(results.timing) if results.timing else "Speed and peak memory were not measured."
 
 
 def _steps(record: Mapping[str, Any]) -> Iterator[str]:
@@ -114,14 +116,10 @@ def _steps(record: Mapping[str, Any]) -> Iterator[str]:
     for step, config in enumerate(record["configs"]):
         method = METHODS.get(config["method"])  # one from another package may not be imported
         defaults = {field.name: field.default for field in dataclasses.fields(method.config_class)} if method else {}
-        shown = {
-            key: value
-            for key, value in config.items()
-            if key in _ALWAYS_SHOWN or value != defaults.get(key, dataclasses.MISSING)
-        }
+        unchanged = {key for key in defaults if config.get(key) == defaults[key]} - _ALWAYS_SHOWN
         if len(record["configs"]) > 1:
             yield f"Step {step + 1}:"
-        yield _settings(shown)
+        yield _settings({key: value for key, value in config.items() if key not in unchanged})
         yield _calibration(data[step]) if step in data else "No calibration data is recorded for it."
         for healing in record.get("healing", []):
             if healing["step"] == step and healing["strength"]:
@@ -131,11 +129,8 @@ def _steps(record: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _settings(values: Mapping[str, object]) -> str:
-    return markdown_table(("setting", "value"), [(key, _value(value)) for key, value in values.items()])
-
-
-def _value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    rows = [(key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in values.items()]
+    return markdown_table(("setting", "value"), rows)
 
 
 def _calibration(entry: Mapping[str, Any]) -> str:

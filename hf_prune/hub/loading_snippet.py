@@ -1,7 +1,6 @@
 """The code that loads a model, as its layout and its head require."""
 
 import json
-from typing import Any
 
 import transformers
 
@@ -18,7 +17,7 @@ _HEADS = {
 }
 
 
-def head_of(model: Any) -> tuple[str, str | None]:
+def head_of(model: transformers.PreTrainedModel) -> tuple[str, str | None]:
     """The class to load the model with, and its task."""
     remote = getattr(model.config, "auto_map", {}) if _is_remote(model) else {}
     for auto, (table, task) in _HEADS.items():
@@ -28,28 +27,26 @@ def head_of(model: Any) -> tuple[str, str | None]:
     return type(model).__name__ if hasattr(transformers, type(model).__name__) else "AutoModel", None
 
 
-def _is_remote(model: Any) -> bool:
+def _is_remote(model: transformers.PreTrainedModel) -> bool:
     return type(model).__module__.startswith("transformers_modules")
 
 
-def loading_section(model: Any, name: str, processor: str | None) -> str:
+def loading_section(model: transformers.PreTrainedModel, name: str, processor: str | None) -> str:
     """`processor` is the Auto class of the tokenizer or processor that is saved with it."""
-    if read_layout(model) is not None:
-        plugin = "This layout is compact. It needs hf_prune, and without it transformers raises an error."
-    else:
-        plugin = "This architecture is defined in hf_prune." * type(model).__module__.startswith("hf_prune.")
     auto, task = head_of(model)
-    arguments = json.dumps(name) + ", trust_remote_code=True" * _is_remote(model)
-    lines = [
-        *(["import hf_prune  # registers the loader"] if plugin else []),
-        f"from transformers import {', '.join(sorted(filter(None, (auto, processor))))}",
-        "",
-        f"model = {auto}.from_pretrained({arguments})",
-    ]
+    arguments = json.dumps(name) + (", trust_remote_code=True" if _is_remote(model) else "")
+    lines = ["import hf_prune  # registers the loader"]
+    if read_layout(model) is not None:
+        needs = "This layout is compact. It needs hf_prune, and without it transformers raises an error."
+    elif type(model).__module__.startswith("hf_prune."):
+        needs = "This architecture is defined in hf_prune."
+    else:
+        needs, lines = "This is a stock checkpoint. It does not need hf_prune.", []
+    lines.append(f"from transformers import {', '.join(sorted(filter(None, (auto, processor))))}\n")
+    lines.append(f"model = {auto}.from_pretrained({arguments})")
     if processor:
         lines.append(f"{processor.removeprefix('Auto').lower()} = {processor}.from_pretrained({arguments})")
     if processor == "AutoTokenizer" and task == "text-generation":
         lines.append('output = model.generate(**tokenizer("Pruning is", return_tensors="pt"), max_new_tokens=20)')
         lines.append("print(tokenizer.decode(output[0]))")
-    code = "\n".join(lines)
-    return f"{plugin or 'This is a stock checkpoint. It does not need hf_prune.'}\n\n```python\n{code}\n```"
+    return "\n".join([needs, "", "```python", *lines, "```"])

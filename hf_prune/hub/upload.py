@@ -86,9 +86,9 @@ def push(
                 elif not authors_text(card):
                     card = _with_metadata_of(card, read_card(old))
             card = build_card(model, repo.id, results, card, folder, generated)
-            card.data.tags = list(
+            card.data["tags"] = list(
                 dict.fromkeys(
-                    [*card.data.tags, *(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+                    [*card.data["tags"], *(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
                 )
             )
             card.save(generated / CARD_NAME)

@@ -6,9 +6,9 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
+import xxhash
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -29,10 +29,10 @@ class Cache:
         self.folder = default_folder() if location is True else Path(location).expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def path(self, key: Any, suffix: str = "") -> Path:
+    def path(self, key: object, suffix: str = "") -> Path:
         return self.folder / (digest(_VERSION, key) + suffix)
 
-    def tensors(self, key: Any, compute: Callable[[], dict[str, Tensor]] | None = None) -> dict[str, Tensor]:
+    def tensors(self, key: object, compute: Callable[[], dict[str, Tensor]] | None = None) -> dict[str, Tensor]:
         """The entry, computed first if it is not there. Without `compute` it must be."""
         file = self.path(key, ".safetensors")
         if not file.exists():
@@ -44,11 +44,10 @@ class Cache:
         return load_file(file)
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A digest of tensors, to the last bit, and plain data, nested in any way."""
-    import xxhash
 
-    def stand_in(value: Any) -> Any:
+    def as_plain_data(value: object) -> object:
         if not isinstance(value, Tensor):
             return sorted(map(str, value)) if isinstance(value, set) else str(value)
         if value.is_meta or type(value) not in (Tensor, nn.Parameter):  # its values are elsewhere
@@ -56,4 +55,4 @@ def digest(*parts: Any) -> str:
         bits = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
         return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(bits.data)
 
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=stand_in).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=as_plain_data).encode())

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 NEWEST_FORMAT = 2
 
 
-def check_format_version(saved: Mapping[str, Any], what: str) -> None:
+def check_format_version(saved: Mapping[str, object], what: str) -> None:
     """Refuse a file that this release cannot read whole."""
     version = saved.get("format_version")
     if str(version) not in map(str, range(FORMAT_VERSION, NEWEST_FORMAT + 1)):
@@ -25,7 +25,7 @@ def check_format_version(saved: Mapping[str, Any], what: str) -> None:
         )
 
 
-def write_versioned(values: Mapping[str, Any], folder: str | os.PathLike[str], name: str) -> None:
+def write_versioned(values: Mapping[str, object], folder: str | os.PathLike[str], name: str) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n"
     with staged(folder) as staging:
         (staging / name).write_text(text, encoding="utf-8")
