@@ -14,6 +14,7 @@ from ..structures.candidates import candidates
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.formats import FORMAT_VERSION, check_format_version
+from ..support.state import Field
 
 KEY = "hf_prune"
 #: A pruned model's tags on the Hub.
@@ -24,7 +25,7 @@ RESUMED_AFTER_FINISH = (
     "This checkpoint is from the middle of pruning, and this model's pruning is finished. To resume, load the "
     "checkpoint with from_pretrained, and give that model to a new Trainer."
 )
-_WATCHED = "_hf_prune_watches_loading"
+_WATCHED = Field[bool]("watches_loading")
 
 
 def stored_name(model: nn.Module, name: str) -> str:
@@ -61,8 +62,8 @@ def write_record(model: Any, record: dict[str, Any]) -> None:
 
 def watch_state_loading(model: nn.Module) -> None:
     """Make `load_state_dict` read what `save_pretrained` writes. Trainer's resume counts on it, and only warns."""
-    if _WATCHED not in vars(model):
-        vars(model)[_WATCHED] = True
+    if not _WATCHED.get(model):
+        _WATCHED.set(model, True)
         model.register_load_state_dict_pre_hook(_before_loading)
 
 

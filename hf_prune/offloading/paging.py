@@ -14,14 +14,16 @@ import tempfile
 import threading
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..support.errors import PruningError
+from ..support.state import Field
 
-_FOLDER = "_hf_prune_folder"
+#: On a paged storage: where its file is.
+_FOLDER = Field[str]("folder")
 #: The pause between rounds of dropping pages: at least so long, and so long for each tensor.
 _SECONDS, _SECONDS_EACH = 0.03, 5e-5
 _storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = weakref.WeakValueDictionary()
@@ -43,7 +45,7 @@ def on_disk(tensor: Tensor, folder: str | os.PathLike[str]) -> Tensor:
         file.flush()
         mapped = torch.from_file(file.name, shared=True, size=values.numel(), dtype=values.dtype)
     storage = mapped.untyped_storage()
-    setattr(storage, _FOLDER, folder)
+    _FOLDER.set(storage, os.fspath(folder))
     with _lock:
         _storages[storage.data_ptr()] = storage
         if _trimmer is None or not _trimmer.is_alive():
@@ -53,14 +55,14 @@ def on_disk(tensor: Tensor, folder: str | os.PathLike[str]) -> Tensor:
 
 
 def is_paged(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and hasattr(tensor.untyped_storage(), _FOLDER)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and _FOLDER.get(tensor.untyped_storage()) is not None
 
 
 def stored_like(old: Tensor, new: Tensor) -> Tensor:
     """`new`, on disk if `old` is. It stays in memory if the disk is full, so that no model is left half pruned."""
-    if is_paged(old):
+    if is_paged(old) and (folder := _FOLDER.get(old.untyped_storage())):
         with contextlib.suppress(OSError):
-            return on_disk(new, getattr(old.untyped_storage(), _FOLDER))
+            return on_disk(new, folder)
     return new
 
 
@@ -92,7 +94,7 @@ def _drop_pages(storage: torch.UntypedStorage) -> bool:
 
 
 @functools.cache
-def _madvise() -> Any:
+def _madvise() -> Callable[..., int]:
     """PyDLL keeps the interpreter's lock, which would otherwise have to be won back for each tensor."""
     return ctypes.PyDLL(None).madvise
 

@@ -3,14 +3,14 @@
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..support.state import Field
 from .sparse import skip_zeros
 
-_KEEPERS = "_hf_prune_zero_keepers"
+_KEEPERS = Field[dict[str, "ZeroKeeper"]]("zero_keepers")
 
 
 class ZeroKeeper:
@@ -29,7 +29,7 @@ class ZeroKeeper:
         self.handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
         parameter.requires_grad_(wanted_grad)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ZeroKeeper, (self.parameter, self.given)
 
     def mask(self) -> Tensor:
@@ -62,30 +62,29 @@ def _mask_gradient(reference: "weakref.ref[ZeroKeeper]", parameter: Tensor) -> N
 
 def keepers_of(module: nn.Module) -> dict[str, ZeroKeeper]:
     """The module's keepers, by the names of its masked parameters."""
-    return vars(module).get(_KEEPERS, {})
+    return _KEEPERS.get(module) or {}
 
 
 def keep_zeros(module: nn.Module, attribute: str, mask: Tensor | None = None) -> None:
     """Hold a parameter at zero where `mask` is false or, without a mask, wherever it is zero now."""
-    keepers = vars(module).setdefault(_KEEPERS, {})
-    if earlier := keepers.pop(attribute, None):
-        earlier.handle.remove()
+    if earlier := release_zeros(module, attribute):
         mask = None if mask is None or earlier.given is None else mask & earlier.given.to(mask.device)
-    keepers[attribute] = ZeroKeeper(getattr(module, attribute), mask)
+    _KEEPERS.set(module, {**keepers_of(module), attribute: ZeroKeeper(getattr(module, attribute), mask)})
     skip_zeros(module)
 
 
 def carry_zeros(old: nn.Module, new: nn.Module, renamed: Mapping[str, str] | None = None) -> None:
     """After a module's tensors were cut down, keep the zeros that are left in its weights."""
-    for attribute, keeper in vars(old).pop(_KEEPERS, {}).items():
-        keeper.handle.remove()
+    for attribute, keeper in list(keepers_of(old).items()):
+        release_zeros(old, attribute)
         if keeper.parameter.ndim > 1:
             keep_zeros(new, (renamed or {}).get(attribute, attribute))
 
 
-def release_zeros(module: nn.Module, attribute: str) -> None:
+def release_zeros(module: nn.Module, attribute: str) -> ZeroKeeper | None:
     if keeper := keepers_of(module).pop(attribute, None):
         keeper.handle.remove()
+    return keeper
 
 
 def zero_keepers(model: nn.Module) -> Iterator[ZeroKeeper]:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.stock import GATE_SUFFIX
-from ..support.shadows import allow_shadows, shadow, unshadow
+from ..support.shadows import allow_shadows, shadows_of
+from ..support.state import Field
 from .base import Target
 from .weights import WeightTarget
 
-_GATES = "_hf_prune_gates"
+_GATES = Field[list["Gate"]]("gates")
 
 
 class _GatedWeight(torch.autograd.Function):
@@ -35,9 +36,8 @@ class _GatedWeight(torch.autograd.Function):
         if torch.is_grad_enabled():  # a second derivative needs to know how these two were made
             gates = scores.sigmoid()
             gated = ctx.gain * weight * gates
-        for_weight = (
-            torch.addcmul(gates.new_zeros(()), grad, gates, value=ctx.gain) if ctx.needs_input_grad[0] else None
-        )
+        zero = gates.new_zeros(())
+        for_weight = torch.addcmul(zero, grad, gates, value=ctx.gain) if ctx.needs_input_grad[0] else None
         for_scores = grad * gated
         return for_weight, for_scores.addcmul(for_scores, gates, value=-1), None
 
@@ -52,7 +52,7 @@ class Gate:
         module, weight = self.slot.module, self.slot.tensor
         shape = weight.shape if isinstance(target, WeightTarget) else target.shape
         module.register_parameter(self.name, nn.Parameter(weight.new_zeros(shape, dtype=torch.float32)))
-        vars(module).setdefault(_GATES, []).append(self)
+        _GATES.set(module, [*(_GATES.get(module) or ()), self])
         allow_shadows(module)
         self._hooks = [
             module.register_forward_pre_hook(self._shadow),
@@ -70,17 +70,17 @@ class Gate:
 
     def _gated_weight(self, module: nn.Module) -> Tensor:
         if self.slot.attribute in dict(module.named_parameters(recurse=False)):
-            unshadow(module, self.slot.attribute)  # Ctrl-C may have left one
+            self._unshadow(module)  # Ctrl-C may have left one
         weight, scores = getattr(module, self.slot.attribute), getattr(module, self.name)
         if isinstance(self.target, WeightTarget):
             return _GatedWeight.apply(weight, scores, self.gain)
         return (weight * self.target.gated(self.gain * scores.sigmoid())[1]).to(weight.dtype)
 
-    def _shadow(self, module: nn.Module, args: Any) -> None:
-        shadow(module, self.slot.attribute, self._gated_weight(module))
+    def _shadow(self, module: nn.Module, args: object) -> None:
+        shadows_of(module)[self.slot.attribute] = self._gated_weight(module)
 
-    def _unshadow(self, module: nn.Module, args: Any, output: Any) -> None:
-        unshadow(module, self.slot.attribute)
+    def _unshadow(self, module: nn.Module, *_: object) -> None:
+        shadows_of(module).pop(self.slot.attribute, None)
 
     @torch.no_grad()
     def fold(self) -> None:
@@ -91,9 +91,9 @@ class Gate:
         for hook in self._hooks:
             hook.remove()
         delattr(module, self.name)
-        vars(module)[_GATES].remove(self)
+        _GATES.set(module, [gate for gate in _GATES.get(module) or () if gate is not self])
 
 
 def gates_of(model: nn.Module) -> Iterator[Gate]:
     for module in model.modules():
-        yield from vars(module).get(_GATES, ())
+        yield from _GATES.get(module) or ()

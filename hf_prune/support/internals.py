@@ -14,11 +14,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.utils import cached_file
 
+from . import state
+
 
 def _unhooked_copy(module: nn.Module) -> Any:
     """A shallow copy that runs its class's own forward."""
-    twin = copy.copy(module)
-    twin.__dict__ = {k: v for k, v in vars(module).items() if k not in ("forward", "_old_forward", "_hf_hook")}
+    twin, left_out = copy.copy(module), ("forward", "_old_forward", "_hf_hook", state.ATTRIBUTE)
+    twin.__dict__ = {name: value for name, value in vars(module).items() if name not in left_out}
     return twin
 
 

@@ -28,23 +28,15 @@ def allow_shadows(module: nn.Module) -> None:
         vars(module)["_parameters"] = parameters
 
 
-def _shadows(module: nn.Module) -> dict[str, Tensor | None]:
-    """A replica of `nn.DataParallel` has a plain table, its weights as attributes, and a thread to itself."""
+def shadows_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """This thread's shadows, to change. A replica of `nn.DataParallel` has a plain table, and a thread to itself."""
     parameters: object = module._parameters
     return vars(parameters.shadows if isinstance(parameters, _Parameters) else module)
 
 
-def shadow(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-    _shadows(module)[name] = tensor
-
-
-def unshadow(module: nn.Module, name: str) -> None:
-    _shadows(module).pop(name, None)
-
-
 @contextlib.contextmanager
 def shadowed(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator[None]:
-    shadows = _shadows(module)
+    shadows = shadows_of(module)
     earlier = {name: shadows[name] for name in tensors if name in shadows}
     try:
         shadows.update(tensors)
