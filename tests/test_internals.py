@@ -1,6 +1,7 @@
 """Each private corner of transformers that hf_prune leans on."""
 
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -12,7 +13,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from hf_prune import RandomConfig, apply_pruning
 from hf_prune.structures.candidates import routed_layers
-from hf_prune.support import internals
+from hf_prune.support import internals, shadows
 from tests import families, tiny
 
 
@@ -59,6 +60,15 @@ def test_a_loaded_model_is_not_quantized_and_uses_stock_experts_where_it_can(tmp
 
 def test_optional_keys_are_a_list_of_patterns():
     assert all(isinstance(pattern, str) for pattern in internals.optional_key_patterns(tiny.build("gpt2")))
+
+
+def test_a_shadow_is_read_in_place_of_a_parameter_and_never_saved_or_copied():
+    layer, zeros = torch.nn.Linear(2, 2), torch.zeros(2, 2)
+    shadows.allow_shadows(layer)
+    with shadows.shadowed(layer, {"weight": zeros}):
+        assert layer.weight is zeros
+        assert layer.state_dict()["weight"].any() and pickle.loads(pickle.dumps(layer)).weight.any()
+    assert layer.weight.any()
 
 
 def test_a_callback_can_move_to_the_front():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
 
 from ..checkpoint.record import read_record
 from ..config import KL
@@ -59,7 +60,7 @@ def _is_text(batch: Batch) -> bool:
 
 
 @torch.no_grad()
-def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
+def add_decoder_inputs(model: PreTrainedModel, batches: list[Batch]) -> None:
     """Give an encoder-decoder something to decode: the labels, else the input text, else its own transcript."""
     if not takes_decoder_inputs(model):
         return
@@ -70,8 +71,6 @@ def add_decoder_inputs(model: Any, batches: list[Batch]) -> None:
         labels = inputs.get("labels", inputs.get("input_ids"))
         if labels is None and model.can_generate():
             # Whisper's own generate() drops the prompt, and needs settings that a bare config lacks.
-            from transformers import GenerationMixin
-
             on_device = {
                 k: v.to(model.device, model.dtype if v.is_floating_point() else None) for k, v in inputs.items()
             }

@@ -29,10 +29,11 @@ from ..structures.gates import Gate, gates_of
 from ..structures.listed import members_of
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
+from ..support.state import Field
 from .applying import apply_plan, check_layout, note_pruning
 from .planning import Budget, Plan, run_method
 
-_PENDING = "_hf_prune_pending"
+_PENDING = Field["Pending"]("pending")
 
 
 def begin(model: nn.Module, config: TrainingConfig) -> None:
@@ -57,11 +58,11 @@ def begin(model: nn.Module, config: TrainingConfig) -> None:
 def pending_of(model: nn.Module) -> "Pending | None":
     """The model's unfinished pruning. For a checkpoint from the middle of training, it is rebuilt from the record."""
     record = read_record(model) or {}
-    if record.get("pending") and _PENDING not in vars(model):
+    if record.get("pending") and not _PENDING.get(model):
         last = len(record["configs"]) - 1
         targets = [target for target, row in recorded_targets(model) if row["step"] == last]
         Pending(model, PruningConfig.from_dict(record["configs"][last]), targets)
-    return vars(model).get(_PENDING)
+    return _PENDING.get(model)
 
 
 class Pending:
@@ -75,7 +76,7 @@ class Pending:
         #: Whether the callback, or a hand-written loop that asks for the penalty, has taken charge.
         self.driven = False
         self._last_sum: float | None = None
-        vars(model)[_PENDING] = self
+        _PENDING.set(model, self)
         self._hooks = [
             model.register_forward_pre_hook(_check_driven),
             model.register_state_dict_post_hook(_save_tensors),
@@ -130,7 +131,8 @@ class Pending:
             gate.fold()
         for hook in self._hooks:
             hook.remove()
-        del vars(self.model)[_PENDING], record["pending"]
+        _PENDING.set(self.model, None)
+        del record["pending"]
         write_record(self.model, record)
         extend_layout(self.model)
         if self.config.structure == "unit" and self.config.layout != "masked":
@@ -160,8 +162,8 @@ def warn_and_note(record: dict[str, Any], message: str) -> None:
 
 def _check_driven(model: nn.Module, args: Any) -> None:
     """Raise if the model has taken an optimizer step and nothing is pruning it."""
-    pending = vars(model)[_PENDING]
-    if pending.driven or not (model.training and torch.is_grad_enabled()):
+    pending = _PENDING.get(model)
+    if not pending or pending.driven or not (model.training and torch.is_grad_enabled()):
         return
     gate = next(gates_of(model), None)
     watched = gate.parameter if gate else pending.targets[0].slots()[-1].tensor
@@ -176,10 +178,12 @@ def _check_driven(model: nn.Module, args: Any) -> None:
 
 
 def _save_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    state.update({prefix + SCHEDULE_PREFIX + name: tensor for name, tensor in vars(model)[_PENDING].tensors.items()})
+    if pending := _PENDING.get(model):
+        state.update({prefix + SCHEDULE_PREFIX + name: tensor for name, tensor in pending.tensors.items()})
 
 
 def _load_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    vars(model)[_PENDING].driven, vars(model)[_PENDING]._last_sum = False, None  # a resume may be another Trainer's
-    for key in [key for key in state if key.startswith(prefix + SCHEDULE_PREFIX)]:
-        vars(model)[_PENDING].tensors[key.removeprefix(prefix + SCHEDULE_PREFIX)] = state.pop(key).clone()
+    if pending := _PENDING.get(model):
+        pending.driven, pending._last_sum = False, None  # a resume may be another Trainer's
+        for key in [key for key in state if key.startswith(prefix + SCHEDULE_PREFIX)]:
+            pending.tensors[key.removeprefix(prefix + SCHEDULE_PREFIX)] = state.pop(key).clone()

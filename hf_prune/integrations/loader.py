@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..checkpoint import bitmask
 from ..checkpoint.layout import NAME, CompactLayout, apply_layout, bitmask_conversions, check_depth, prepare_for_saving
-from ..checkpoint.record import KEY, read_record, stored_name, watch_state_loading
+from ..checkpoint.record import read_record, stored_name, watch_state_loading
 from ..checkpoint.shards import saved_shapes
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
@@ -23,18 +23,16 @@ def finish_loading(
     model: PreTrainedModel, info: LoadStateDictInfo, fill_in: Callable[[], LoadStateDictInfo]
 ) -> LoadStateDictInfo:
     """After any checkpoint's tensors are read. `fill_in` is transformers' own last step, which draws those it lacks."""
-    if not hasattr(model.config, KEY):
+    if read_record(model) is None:
         return fill_in()
-    read_record(model)
     for name, saved, wanted in sorted(info.mismatched_keys):
         if not _is_of_head(model, name):
             raise PruningError(f"The checkpoint's {name} is {list(saved)}, and its config implies {list(wanted)}.")
     if info.conversion_errors:
         raise PruningError(f"The checkpoint lacks parts of {min(info.conversion_errors)}, or their shapes disagree.")
     info = fill_in()
-    for name in sorted(info.missing_keys):
-        if not _may_be_missing(model, name):
-            raise PruningError(f"The checkpoint lacks the tensor {name}.")
+    if missing := [name for name in info.missing_keys if not _may_be_missing(model, name)]:
+        raise PruningError(f"The checkpoint lacks the tensor {min(missing)}.")
     watch_state_loading(model)
     pending_of(model)  # a checkpoint from the middle of training still needs its callback
     if all(map(_holds_plain_values, model.parameters())):
@@ -62,43 +60,41 @@ def _may_be_missing(model: PreTrainedModel, name: str) -> bool:
 
 
 class CompactLoader(HfQuantizer):
+    """Gives a model its compact shapes before the tensors are read, which only a quantizer may do."""
+
     requires_calibration = True
     is_trainable = True
 
     def is_serializable(self) -> bool:
         return True
 
-    def update_attn_implementation(self, config: Any) -> Any:
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         check_depth(config)
         internals.drop_experts_implementation(config, NAME)
         return config
 
     update_tp_plan = update_attn_implementation  # the hook that older releases of transformers call there
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Sequence[str]) -> None:
         read_record(model)  # it may be newer than the layout
         apply_layout(model, self.quantization_config)
         self._conversions = bitmask_conversions(model)
-        if checkpoint_files:
-            _check_tensors(model, _read_shapes(model, checkpoint_files), self.quantization_config)
+        if files := options.get("checkpoint_files"):
+            _check_tensors(model, files, self.quantization_config)
 
-    def update_weight_conversions(self, *_: Any) -> list[Any]:
+    def update_weight_conversions(self, *_: object) -> list[WeightConverter]:
         """A compact checkpoint has the model's own names, so none of the family's conversions applies."""
         return self._conversions
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
         internals.clear_quantized_flags(model)
         prepare_for_saving(model)
         return model
 
 
-def _read_shapes(model: Any, files: Sequence[str]) -> dict[str, list[int]]:
-    """Names go without the base model's prefix, also if this model has no head."""
-    return {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in saved_shapes(files).items()}
-
-
-def _check_tensors(model: Any, saved: dict[str, list[int]], layout: CompactLayout) -> None:
-    """transformers checks no shapes for a quantizer, and knows nothing of bitmasks."""
+def _check_tensors(model: PreTrainedModel, files: Sequence[str], layout: CompactLayout) -> None:
+    """Check the files' headers. For a quantizer transformers checks no shapes, and it knows nothing of bitmasks."""
+    saved = {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in saved_shapes(files).items()}
     tied = {stored_name(model, a): stored_name(model, b) for a, b in model.all_tied_weights_keys.items()}
     tied |= {source: name for name, source in tied.items() if name in saved}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -107,8 +103,7 @@ def _check_tensors(model: Any, saved: dict[str, list[int]], layout: CompactLayou
         if key in layout.bitmasks:
             expected = {key: saved.get(key, [-1])[:1], key + bitmask.SUFFIX: [-(-tensor.numel() // 8)]}
         for stored, shape in expected.items():
-            if stored in saved:
-                if saved[stored] != shape and not _is_of_head(model, name):
-                    raise PruningError(f"The checkpoint's {stored} is {saved[stored]}, and its config implies {shape}.")
-            elif tied.get(key) not in saved and not _may_be_missing(model, name):
+            if saved.get(stored, shape) != shape and not _is_of_head(model, name):
+                raise PruningError(f"The checkpoint's {stored} is {saved[stored]}, and its config implies {shape}.")
+            if stored not in saved and tied.get(key) not in saved and not _may_be_missing(model, name):
                 raise PruningError(f"The checkpoint lacks the tensor {stored}.")

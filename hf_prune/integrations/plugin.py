@@ -24,7 +24,7 @@ _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pre
 
 
 @functools.wraps(_stock_save)
-def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
+def _save_pretrained(model: PreTrainedModel, save_directory: str, *args: object, **options: object) -> None:
     given = dict(zip(("is_main_process", "state_dict", "push_to_hub"), args, strict=False)) | options
     if (
         not hasattr(model.config, KEY)
@@ -41,7 +41,7 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any
 
 
 @functools.wraps(_stock_push)
-def _push_to_hub(model: Any, repo_id: str, **options: Any) -> Any:
+def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> object:
     # The stock method writes a generic card, and leaves older weights in the repository to be loaded in place of these.
     if read_record(model) is None or has_adapters(model):
         return _stock_push(model, repo_id, **options)
@@ -53,9 +53,9 @@ def _push_to_hub(model: Any, repo_id: str, **options: Any) -> Any:
 PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained = _push_to_hub, _save_pretrained
 
 
-def _notice_peft(parent: nn.Module, name: str, module: Any) -> None:
+def _notice_peft(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     """peft has no way for a model to ask for masked adapters, but torch reports each module put into another."""
-    if hasattr(type(parent), "inject_adapter") and isinstance(module, nn.Module) and read_record(module):
+    if hasattr(type(parent), "inject_adapter") and module is not None and read_record(module):
         from . import adapters  # noqa: F401
 
         restore_masks(module)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .matmul import cpu_kernels
+from .matmul import can_run_kernels, cpu_kernels
 
 #: Up to this share of visible keys, passing over the hidden ones beats a product with them all.
 _VISIBLE_SHARE = 0.4
@@ -28,7 +28,7 @@ def _sparse_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any)
         or len(query) > 1
         or key.numel() < _FEWEST_VALUES
         or mask.count_nonzero() > _VISIBLE_SHARE * mask.numel()
-        or not (mask.any(-1).all() and cpu_kernels("cpu_threads"))
+        or not (mask.any(-1).all() and can_run_kernels())
     ):
         return None
     return cpu_kernels("cpu_attention").attend(query[0], key[0], value[0], mask[0, 0], options.get("scale"))[None]
@@ -38,8 +38,8 @@ class SparseAttention(TorchFunctionMode):
     """Within this context, and in this thread alone, such attention in bf16 on a CPU reads only the visible keys."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         is_attention = func is functional.scaled_dot_product_attention and len(args) == 3
         output = _sparse_attention(*args, **kwargs or {}) if is_attention else None
         return func(*args, **kwargs or {}) if output is None else output

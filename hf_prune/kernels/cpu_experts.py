@@ -94,15 +94,14 @@ def _run_share(
             continue
         start, width, places = starts[expert], starts[expert + 1] - starts[expert], chosen[:count]
         first, last = width * part // parts, width * (part + 1) // parts
-        for block in range(blocks if stages & _UP else 0):
-            _project(gate_up, blocks * start + block * width, first, last, x, places, atoms, block)
-        for place in range(count if stages & _SWIGLU else 0):
-            choice = places[place, 0]
-            for atom in range(first, last):
-                gate = atoms[choice, 0, atom]
-                atoms[choice, 0, atom] = (
-                    gate / (np.float32(1) + np.exp(-gate)) * atoms[choice, 1, atom] * router[choice]
-                )
+        if stages & _UP:
+            for block in range(blocks):
+                _project(gate_up, blocks * start + block * width, first, last, x, places, atoms, block)
+        if stages & _SWIGLU:
+            for choice in places[:, 0]:
+                for atom in range(first, last):
+                    gate, up = atoms[choice, 0, atom], atoms[choice, 1, atom]
+                    atoms[choice, 0, atom] = gate / (np.float32(1) + np.exp(-gate)) * up * router[choice]
         if stages & _DOWN:
             _accumulate(down, start, first, last, atoms, places, sums)
 
@@ -124,11 +123,12 @@ def _run(
     for part in numba.prange(parts):
         _run_share(np.int64(part), parts, stages, gate_up, down, starts, choices, hidden, router, atoms, sums[part])
     stride, gap = (2, 1) if down.shape[1] == sums.shape[3] else (1, sums.shape[3])  # as `pair_at` reads a row
-    for part in range(parts if stages & _DOWN else 0):
-        for row in range(len(out)):
-            for i in range(sums.shape[3]):
-                out[row, stride * i] += sums[part, row, 0, i]
-                out[row, stride * i + gap] += sums[part, row, 1, i]
+    if stages & _DOWN:
+        for part in range(parts):
+            for row in range(len(out)):
+                for i in range(sums.shape[3]):
+                    out[row, stride * i] += sums[part, row, 0, i]
+                    out[row, stride * i + gap] += sums[part, row, 1, i]
 
 
 def _stages(

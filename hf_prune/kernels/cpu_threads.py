@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numba
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 Array = np.ndarray
+Result = TypeVar("Result")
 #: Sums may be reordered and fused. NaN and infinity keep their meaning.
 FAST = {"reassoc", "contract"}
 _LOCK = threading.Lock()  # numba's fallback thread pool aborts the process if two threads enter it
@@ -33,12 +34,11 @@ def usable() -> bool:
     return os.getpid() == _PROCESS
 
 
-def kernel(**options: Any) -> Callable[[Any], Any]:
+def kernel(**options: object) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """`numba.njit`, with the machine code kept on disk."""
-
     options |= {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": not options.get("parallel")}
 
-    def compile_lazily(function: Any) -> Any:
+    def compile_lazily(function: Callable[..., Result]) -> Callable[..., Result]:
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:  # no folder to cache it in can be written
@@ -51,7 +51,7 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def launch(function: Callable[..., None], *arguments: Any) -> None:
+def launch(function: Callable[..., None], *arguments: object) -> None:
     """Call a parallel kernel, whose first argument is the number of threads."""
     parts = thread_count()
     with _LOCK:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .matmul import STREAMED_ROWS, cpu_kernels, is_emulated, is_plain
+from .matmul import STREAMED_ROWS, can_run_kernels, cpu_kernels, is_emulated, is_plain
 
 #: `kernel(experts, hidden, top_k_index, top_k_weights, limits)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -22,8 +22,7 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 def choose_kernel(experts: Any, hidden: Tensor, top_k_index: Tensor) -> Kernel | None:
     """The fastest kernel for this call, or None for the reference forward."""
     if _is_cpu_decode(experts, hidden, top_k_index):
-        cpu_experts = cpu_kernels("cpu_experts")
-        return cpu_experts and cpu_experts.decode
+        return cpu_kernels("cpu_experts").decode
     if _is_gpu_inference(experts, hidden, top_k_index):
         from . import gpu_experts  # Triton takes a while to import
 
@@ -40,9 +39,9 @@ def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
         and hidden.dtype in (torch.bfloat16, torch.float32)
         and hidden.shape[-1] % 2 == 0
         and is_plain(hidden)
-        and _has_rows_like(experts.gate_up_proj, hidden)
-        and _has_rows_like(experts.down_proj, hidden)
+        and _has_rows_like(experts, hidden)
         and not torch.is_grad_enabled()
+        and can_run_kernels()
     )
 
 
@@ -57,15 +56,15 @@ def _is_gpu_inference(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool
         and hidden.dtype in (torch.bfloat16, torch.float16, torch.float32)
         and not (torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != hidden.dtype)
         and experts.post_norm is None
-        and _has_rows_like(experts.gate_up_proj, hidden)
-        and _has_rows_like(experts.down_proj, hidden)
+        and _has_rows_like(experts, hidden)
     )
 
 
-def _has_rows_like(matrix: Tensor, hidden: Tensor) -> bool:
-    """Whether a kernel can read the matrix as rows like those of `hidden`."""
-    return (
+def _has_rows_like(experts: Any, hidden: Tensor) -> bool:
+    """Whether a kernel can read both matrices as rows like those of `hidden`."""
+    return all(
         is_plain(matrix)
         and (matrix.dtype, matrix.device, matrix.shape[1:]) == (hidden.dtype, hidden.device, hidden.shape[1:])
         and matrix.is_contiguous()
+        for matrix in (experts.gate_up_proj, experts.down_proj)
     )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def _layout(widths: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]
 _cached_layout = functools.cache(_layout)  # never evicted: a captured CUDA graph may still read an entry
 
 
-def _launch(kernel: Any, tile: Tile, columns: int, pairs: int, experts: int, *arguments: Any) -> None:
+def _launch(kernel: triton.JITFunction, tile: Tile, columns: int, pairs: int, experts: int, *arguments: object) -> None:
     """Start a program for each block of columns of as many tiles as any routing could need."""
     few = pairs <= _FEW_PAIRS
     tiles = pairs if few else min(pairs, pairs // tile.rows + experts + 1)
@@ -74,7 +75,7 @@ def _launch(kernel: Any, tile: Tile, columns: int, pairs: int, experts: int, *ar
 
 
 def _up_outputs(
-    hidden: Tensor, matrix: Tensor, bias: Any, index: Tensor, starts: Tensor, widest: int, halves: int, swiglu: bool
+    hidden: Tensor, matrix: Tensor, bias: object, index: Tensor, starts: Tensor, widest: int, halves: int, swiglu: bool
 ) -> tuple[Tensor, Tensor]:
     pairs = index.numel()
     return hidden.new_empty(pairs, widest * (1 if swiglu else halves)), starts.new_empty(starts.numel() * (pairs + 1))
@@ -103,7 +104,7 @@ def _up(
     return out, groups
 
 
-def _down_output(atoms: Tensor, matrix: Tensor, bias: Any, weights: Tensor, *_: Tensor) -> Tensor:
+def _down_output(atoms: Tensor, matrix: Tensor, bias: object, weights: Tensor, *_: Tensor) -> Tensor:
     return atoms.new_empty(*weights.shape, matrix.shape[1])
 
 
@@ -120,7 +121,7 @@ def _down(
     return out
 
 
-def _operator(name: str, function: Any, outputs: Any) -> Any:
+def _operator(name: str, function: Callable[..., object], outputs: Callable[..., object]) -> Any:
     operator = torch.library.custom_op(
         f"hf_prune::{name}", function, mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
     )

@@ -7,6 +7,7 @@ With them, each new shape has a cost of its own.
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,15 +35,13 @@ def is_emulated(tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _imported(name: str) -> Any:
+def cpu_kernels(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)  # late, because numba takes a while to import
 
 
-def cpu_kernels(name: str) -> Any:
-    """A module of numba kernels, or None where they cannot run, or torch records operations and would miss them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return None
-    return _imported(name) if _imported("cpu_threads").usable() else None
+def can_run_kernels() -> bool:
+    """False also where torch records operations, and would miss a kernel."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and cpu_kernels("cpu_threads").usable()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -59,7 +58,7 @@ def _suits_streaming(x: Tensor, matrix: Tensor) -> bool:
         and x.shape[-1] == len(matrix)
         and len(matrix) % 2 == 0
         and matrix.numel() >= _KERNEL_SIZE
-        and cpu_kernels("cpu_threads") is not None
+        and can_run_kernels()
         and (is_plain(x) and is_plain(matrix))
         and matrix.T.is_contiguous()
     )
@@ -124,15 +123,15 @@ class WideProducts(TorchFunctionMode):
     """Within this context, and in this thread alone, a model's emulated products are converted."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Callable[..., Tensor], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is functional.linear and len(args) > 1 and is_emulated(args[1]):
             return _linear(*args, **kwargs)
         if func in _WIDENED_WHOLE and args and is_emulated(args[0]):
             dtype = args[0].dtype
 
-            def widen(value: Any) -> Any:
+            def widen(value: object) -> object:
                 return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
 
             return func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(dtype)

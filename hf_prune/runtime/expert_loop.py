@@ -27,10 +27,6 @@ class ExpertParts(NamedTuple):
     post_norm: PostNorm | None
 
 
-def _ignore(expert: int, site: str, inputs: Tensor, node: Tensor) -> Tensor:
-    return node
-
-
 class _AddRows(torch.autograd.Function):
     """`total.index_add_(0, rows, values)`, which would keep all of `values` for the backward pass."""
 
@@ -80,7 +76,7 @@ def run_experts(
     With `limits`, shaped like the index, each choice uses at most that many of its expert's atoms.
     """
     gate_up, down, gate, gate_up_bias, down_bias, post_norm = parts
-    observe = observe or _ignore
+    observe = observe or (lambda expert, site, inputs, node: node)
     choices = top_k_index.flatten()
     # Some routers mark "no expert" with an index past the last.
     counts = torch.bincount(choices, minlength=len(down)).tolist()[: len(down)]
@@ -88,7 +84,7 @@ def run_experts(
     tokens = order // top_k_index.shape[-1]
     total = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
     weights = top_k_weights.flatten()[order, None].to(total.dtype).split(counts)
-    most_atoms = () if limits is None else limits.flatten()[order, None].split(counts)
+    most_atoms = None if limits is None else limits.flatten()[order, None].split(counts)
     # One gather for all experts: the backward pass of each gather fills a tensor the size of `hidden`.
     inputs = hidden.index_select(0, tokens).split(counts)
     for expert, rows in enumerate(tokens.split(counts)):
@@ -97,7 +93,7 @@ def run_experts(
         x = inputs[expert]
         projected = observe(expert, "gate_up_proj", x, product(x, gate_up[expert].T))
         atoms = gate(projected if gate_up_bias is None else projected + gate_up_bias[expert])
-        if most_atoms:
+        if most_atoms is not None:
             atoms = atoms * (torch.arange(atoms.shape[1], device=atoms.device) < most_atoms[expert])
         weight = weights[expert]
         atoms = observe(expert, "atoms", weight, atoms)

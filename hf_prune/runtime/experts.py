@@ -65,10 +65,9 @@ class CompactExperts(nn.Module):
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
         index, weights, limits = _routes(self, hidden_states, top_k_index, top_k_weights)
-        kernel = choose_kernel(self, hidden_states, index)
-        if kernel is None:
-            return run_experts(hidden_states, index, weights, _parts(self), limits=limits)
-        return kernel(self, hidden_states, index, weights, limits)
+        if kernel := choose_kernel(self, hidden_states, index):
+            return kernel(self, hidden_states, index, weights, limits)
+        return run_experts(hidden_states, index, weights, _parts(self), limits=limits)
 
 
 def is_experts(module: nn.Module) -> bool:

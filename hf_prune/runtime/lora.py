@@ -11,19 +11,19 @@ from .stock import GATE_SUFFIX
 from .zeros import keepers_of
 
 
-def _parameter_name(layer: Any) -> str:
+def _parameter_name(layer: nn.Module) -> str:
     return getattr(layer, "parameter_name", "weight")
 
 
 @functools.cache
 def _masked_class(lora_class: Any) -> type:
     class Masked(lora_class):
-        def get_delta_weight(self, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
+        def get_delta_weight(self, adapter: str, *args: object, **kwargs: object) -> Tensor:
             _check_plain(self)
             delta = super().get_delta_weight(adapter, *args, **kwargs)
             return delta * keepers_of(self.get_base_layer())[_parameter_name(self)].mask().to(delta.device)
 
-        def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
             if self.disable_adapters or self.merged:
                 return super().forward(x, *args, **kwargs)
             if kwargs.pop("adapter_names", None):

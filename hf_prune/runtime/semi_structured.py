@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class SemiStructuredLinear(nn.Linear):
         # The product comes back transposed, which would put attention on its slowest kernel.
         return output.contiguous().view(*input.shape[:-1], self.out_features)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A move or a cast, which can crash on a semi-structured tensor, makes the weight dense again."""
         if _is_sparse(self):
             probe = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device))
@@ -50,7 +50,7 @@ def _dense_weight(layer: nn.Linear) -> Tensor:
     return layer.weight.detach().to_dense().contiguous()
 
 
-def _save_dense(layer: nn.Linear, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def _save_dense(layer: nn.Linear, state: dict[str, Tensor], prefix: str, _: object) -> None:
     if _is_sparse(layer):
         state[f"{prefix}weight"] = _dense_weight(layer).cpu()
 
@@ -64,10 +64,10 @@ def to_semi_structured(model: Model) -> Model:
     if any(name.endswith(GATE_SUFFIX) or "lora_" in name for name, _ in model.named_parameters()):
         raise PruningError("The model has pruning gates or peft adapters. Finalize or merge them first.")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    layers: dict[str, Any] = {
+    layers = {
         name: layer
         for name, layer in model.named_modules()
-        if name and type(layer) in (nn.Linear, SparseLinear, SemiStructuredLinear)
+        if name and isinstance(layer, nn.Linear) and type(layer) in (nn.Linear, SparseLinear, SemiStructuredLinear)
     }
     names = [
         name

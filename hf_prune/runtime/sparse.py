@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..kernels.matmul import cpu_kernels, is_emulated, is_plain
+from ..kernels.matmul import can_run_kernels, cpu_kernels, is_emulated, is_plain
 
 #: `scripts/benchmark_sparse.py` measures the speed-up around these bounds.
 MOST_DENSITY, FEWEST_ROWS, FEWEST_WEIGHTS = 0.13, 32, 1 << 19
@@ -29,7 +29,7 @@ def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
         and (x.dtype, x.shape[-1]) == (weight.dtype, weight.shape[1])
         and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and is_emulated(weight)))
         and not torch.is_autocast_enabled("cpu")
-        and cpu_kernels("cpu_threads") is not None
+        and can_run_kernels()
         and _is_very_sparse(weight)
     )
 

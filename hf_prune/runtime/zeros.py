@@ -53,11 +53,10 @@ def _any_zero(tensor: Tensor) -> bool:
     return not all(chunk.all() for chunk in tensor.detach().flatten().split(1 << 16))
 
 
+@torch.no_grad()
 def _mask_gradient(reference: "weakref.ref[ZeroKeeper]", parameter: Tensor) -> None:
-    keeper = reference()
-    if keeper is not None and parameter.grad is not None:
-        with torch.no_grad():
-            parameter.grad.mul_(keeper.factor())
+    if (keeper := reference()) and parameter.grad is not None:
+        parameter.grad.mul_(keeper.factor())
 
 
 def keepers_of(module: nn.Module) -> dict[str, ZeroKeeper]:

@@ -9,9 +9,9 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightTransform, rename_source_key
 from transformers.utils import cached_file
 
 from . import state
@@ -74,7 +74,7 @@ def device_hooks(module: nn.Module) -> list[Any]:
     return [part for part in getattr(hook, "hooks", [hook]) if hasattr(part, "execution_device")]
 
 
-def attention_implementation(model: Any) -> str | None:
+def attention_implementation(model: PreTrainedModel) -> str | None:
     return model.config.get_text_config()._attn_implementation
 
 
@@ -84,7 +84,7 @@ def current_forward(module: nn.Module) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
     """Within this context, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
     slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
     previous = vars(module).get(slot)
@@ -122,30 +122,30 @@ def wrap_end_of_loading(wrapper: Callable[..., object]) -> None:
     PreTrainedModel._finalize_model_loading = staticmethod(wrapped)
 
 
-def weight_conversions(model: Any) -> list[Any]:
+def weight_conversions(model: PreTrainedModel) -> list[WeightTransform]:
     """Return the conversions between the model's tensors and those that `save_pretrained` writes."""
     conversions = getattr(model, "_weight_conversions", None)
     return get_model_conversion_mapping(model, add_legacy=False) if conversions is None else conversions
 
 
-def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
+def set_weight_conversions(model: PreTrainedModel, conversions: list[WeightTransform] | None) -> None:
     """Make `save_pretrained` write the model's own tensor names, but for these conversions. None: the family's."""
     model._weight_conversions = conversions
 
 
-def is_part_of_loaded_model(model: Any) -> bool:
+def is_part_of_loaded_model(model: PreTrainedModel) -> bool:
     """Whether `from_pretrained` built the model only as part of another class's: it marks just the one it returns."""
     other_class = type(model).__name__ not in (model.config.architectures or [type(model).__name__])
     return other_class and bool(model.config.name_or_path) and not hasattr(model, "_weight_conversions")
 
 
-def to_model_names(model: Any, saved: dict[str, Tensor]) -> None:
+def to_model_names(model: PreTrainedModel, saved: dict[str, Tensor]) -> None:
     """Convert, in place, tensors as `save_pretrained` wrote them to the model's own, as `from_pretrained` would."""
     own = model.state_dict(keep_vars=True)
     conversions = weight_conversions(model)
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     renamings = [conversion for conversion in conversions if conversion not in converters]
-    jobs: dict[str, Any] = {}
+    jobs: dict[str, WeightConverter] = {}
     for key in sorted(saved, key=lambda name: [part.zfill(9) for part in name.split(".")]):
         if key in own and getattr(saved[key], "shape", None) == getattr(own[key], "shape", None):
             continue
@@ -161,7 +161,7 @@ def to_model_names(model: Any, saved: dict[str, Tensor]) -> None:
             saved[key] = value[0] if isinstance(value, list) else value
 
 
-def call_first(callback: Any) -> None:
+def call_first(callback: object) -> None:
     """From inside one of a Trainer callback's events: have later events reach it before the loggers.
 
     Callbacks get no handle on the Trainer, and what a later one adds to `logs` reaches no `report_to` integration.
@@ -175,13 +175,13 @@ def call_first(callback: Any) -> None:
         frame = frame.f_back
 
 
-def drop_experts_implementation(config: Any, name: str) -> None:
+def drop_experts_implementation(config: PreTrainedConfig, name: str) -> None:
     """Return a config, and its sub-configs, from the experts implementation `name` to the default one."""
     if config._experts_implementation == name:
         config._experts_implementation = None
 
 
-def clear_quantized_flags(model: Any) -> None:
+def clear_quantized_flags(model: PreTrainedModel) -> None:
     """Undo the marks of a load through a quantizer, which make Trainer and `.half()` refuse the model."""
     model.is_quantized = False
     del model.hf_quantizer, model.quantization_method
@@ -189,12 +189,12 @@ def clear_quantized_flags(model: Any) -> None:
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
 
 
-def optional_key_patterns(model: Any) -> list[str]:
+def optional_key_patterns(model: PreTrainedModel) -> list[str]:
     """Return regular expressions for the tensors that a complete checkpoint of this model may lack."""
     return [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
 
 
-def reinitialise(model: Any) -> None:
+def reinitialise(model: PreTrainedModel) -> None:
     """Draw all weights afresh. transformers passes over whatever it has marked as initialised or loaded."""
     for item in (*model.modules(), *model.parameters(), *model.buffers()):
         vars(item).pop("_is_hf_initialized", None)

@@ -10,22 +10,21 @@ from torch import Tensor, nn
 class _Parameters(dict[str, Tensor | None]):
     """A module's table of parameters. `module.weight` may find a shadow in it, `parameters()` and saving never do."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor | None]) -> None:
+        super().__init__(parameters)
         self.shadows = threading.local()
 
     def __getitem__(self, name: str) -> Tensor | None:
         return getattr(self.shadows, name, super().__getitem__(name))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Parameters, (), None, None, iter(self.items())
+        return _Parameters, ({},), None, None, iter(self.items())
 
 
 def allow_shadows(module: nn.Module) -> None:
     """Call this before any thread shadows the module's parameters."""
     if not isinstance(module._parameters, _Parameters):
-        parameters = _Parameters()
-        parameters.update(module._parameters)
-        vars(module)["_parameters"] = parameters
+        vars(module)["_parameters"] = _Parameters(module._parameters)
 
 
 def shadows_of(module: nn.Module) -> dict[str, Tensor | None]:

@@ -1,11 +1,12 @@
 """The controls that a lottery ticket must beat."""
 
 import copy
-from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
+from ..api import Model
 from ..checkpoint.record import new_record, recorded_targets, write_record
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
@@ -15,7 +16,7 @@ from ..support.checks import check_choice
 from ..support.errors import PruningError
 
 
-def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:
+def control_ticket(ticket: Model, control: str, seed: int = 0) -> Model:
     """Return an untrained copy of a pruned model, to train as the ticket was trained.
 
     Args:
@@ -44,16 +45,14 @@ def control_ticket(ticket: Any, control: str, seed: int = 0) -> Any:
     return model
 
 
-def _reinitialise(model: Any) -> None:
+def _reinitialise(model: nn.Module) -> None:
     if isinstance(model, PreTrainedModel):
         internals.reinitialise(model)
-        for module in model.modules():
-            if isinstance(module, CompactExperts):
-                for name, parameter in module.named_parameters(recurse=False):
-                    parameter.normal_(
-                        0, 0 if name.endswith("_bias") else model.config.get_text_config().initializer_range
-                    )
-    else:
-        for module in model.modules():
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
+    for module in model.modules():
+        if not isinstance(model, PreTrainedModel):
+            if callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+        elif isinstance(module, CompactExperts):
+            deviation = model.config.get_text_config().initializer_range
+            for name, parameter in module.named_parameters(recurse=False):
+                parameter.normal_(0, 0 if name.endswith("_bias") else deviation)

@@ -3,19 +3,18 @@
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.utils import logging
 
 from ..runtime.running import input_device, keeping_random_state
 from ..support.errors import PruningError
-from .teacher import HealConfig, Teacher
+from .teacher import HealConfig, Teacher, Updates
 
 _ADAPTER = "default"
 #: The deviation of the weights that `learning_rate` is given for.
@@ -31,23 +30,23 @@ class _InPlace(TrainingArguments):
 class _Distiller(Trainer):
     """Each example is the index of one of the teacher's batches."""
 
-    student: Any
+    student: PreTrainedModel
     teacher: Teacher
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
+    def get_train_dataloader(self) -> DataLoader[dict[str, int]]:
         return DataLoader(self.train_dataset, batch_size=None, shuffle=True)
 
-    def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: Mapping[str, int], *_: object, **__: object) -> Tensor:
         # Dropout and batch statistics would be noise that the teacher does not have.
         divergences = self.teacher.divergences(self.student.eval(), self.teacher.training[inputs["index"]])
         # In fp16 the gradients of a mean would vanish. Each step is normalised anyway.
         return (divergences.sum() if self.student.dtype == torch.float16 else divergences.mean()).to(self.args.device)
 
-    def log(self, *_: Any, **__: Any) -> None:
+    def log(self, *_: object, **__: object) -> None:
         """Nothing is printed but the progress bar."""
 
 
-def distil(model: Any, names: list[str], teacher: Teacher, config: HealConfig) -> dict[nn.Module, Any]:
+def distil(model: PreTrainedModel, names: list[str], teacher: Teacher, config: HealConfig) -> Updates:
     """Return, for each named layer, a function that gives its learned update. The model stays as it was."""
     with keeping_random_state(), tempfile.TemporaryDirectory() as folder, torch.inference_mode(False):
         torch.manual_seed(config.seed)
@@ -64,7 +63,7 @@ def distil(model: Any, names: list[str], teacher: Teacher, config: HealConfig) -
 
 
 @contextlib.contextmanager
-def _with_adapters(model: Any, names: list[str], rank: int) -> Iterator[Any]:
+def _with_adapters(model: PreTrainedModel, names: list[str], rank: int) -> Iterator[PeftModel]:
     """Afterwards the model has its own layers and config again, even if peft stopped half way."""
     own, settings = {name: model.get_submodule(name) for name in names}, dict(vars(model.config))
     try:
@@ -82,7 +81,7 @@ def _with_adapters(model: Any, names: list[str], rank: int) -> Iterator[Any]:
         model.config.__dict__ = settings
 
 
-def _arguments(model: Any, config: HealConfig, folder: str) -> TrainingArguments:
+def _arguments(model: PreTrainedModel, config: HealConfig, folder: str) -> TrainingArguments:
     return _InPlace(
         folder,
         num_train_epochs=config.epochs,

@@ -1,15 +1,15 @@
 """Training gates: the penalty, their own optimizer settings, and steering the penalty to a target."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainerControl
 
-from ..engine.pending import Pending, pending_of
+from ..engine.pending import pending_of
 from ..structures.gates import gates_of
 from ..support.errors import PruningError
-from .schedule import Run, Schedule
+from .schedule import Schedule
 
 _LEARNING_RATE = 0.03
 #: In a short run the learning rate is raised until the scores could travel this far.
@@ -40,24 +40,20 @@ def _sample(tensors: list[Tensor]) -> Tensor:
 
 
 class GateSchedule(Schedule):
-    def __init__(self, pending: Pending, run: Run, memory: dict[str, Any]) -> None:
-        super().__init__(pending, run, memory)
-        self.gates = list(gates_of(pending.model))
+    def begin(self) -> None:
+        self.gates = list(gates_of(self.pending.model))
         self.scores = [gate.parameter for gate in self.gates]
         ids = set(map(id, self.scores))
-        self.hosts = [group for group in run.optimizer.param_groups if ids & set(map(id, group["params"]))]
-        if not all(score.requires_grad for score in self.scores) or not self.hosts:
-            raise PruningError(
-                "The gates are frozen or not in the optimizer. Call apply_pruning after freezing layers."
-            )
-        self.all_parameters = [group["params"] for group in self.hosts]
+        self.groups = [group for group in self.optimizer.param_groups if ids & set(map(id, group["params"]))]
+        if not all(score.requires_grad for score in self.scores) or not self.groups:
+            raise PruningError("The gates are frozen or not in the optimizer. Freeze layers before apply_pruning.")
+        self.all_parameters = [group["params"] for group in self.groups]
         self.other_parameters = [[p for p in parameters if id(p) not in ids] for parameters in self.all_parameters]
         self.count = sum(score.numel() for score in self.scores)
-        self.ramp = max(round(self.config.end * run.state.max_steps), 1)
-        self.learning_rate = self.config.gate_learning_rate or max(
-            _LEARNING_RATE, min(_TRAVEL / run.state.max_steps, 1)
-        )
-        memory.setdefault("l1", self.config.l1 or 0.0)
+        self.ramp = max(round(self.config.end * self.state.max_steps), 1)
+        default_rate = max(_LEARNING_RATE, min(_TRAVEL / self.state.max_steps, 1))
+        self.learning_rate = self.config.gate_learning_rate or default_rate
+        self.memory.setdefault("l1", self.config.l1 or 0.0)
 
     @torch.no_grad()
     def before_update(self) -> None:
@@ -70,7 +66,7 @@ class GateSchedule(Schedule):
                         "exclude_modules can spare it."
                     )
                 gate.parameter.grad = torch.zeros_like(gate.parameter)
-        if self.config.sparsity and self.run.state.global_step < self.ramp:
+        if self.config.sparsity and self.state.global_step < self.ramp:
             self._steer()
         if self.memory["l1"]:
             for score in self.scores:
@@ -91,7 +87,7 @@ class GateSchedule(Schedule):
             # Adam moves a score by about its learning rate times the penalty's share of the gradient.
             share = min(-self.pending.closed_score() / self.ramp / self.learning_rate, 1)
             self.memory["log_l1"] = math.log(4 * self.count * noise * share)
-        wanted = self.pending.closed_score() * self.run.state.global_step / self.ramp
+        wanted = self.pending.closed_score() * self.state.global_step / self.ramp
         scores = _sample(list(self.scores))
         error = float(scores.kthvalue(max(round(self.config.sparsity * len(scores)), 1)).values) - wanted
         error = min(max(error, -1), 1)
@@ -100,28 +96,28 @@ class GateSchedule(Schedule):
 
     def _move_to_own_group(self) -> None:
         """Just for this step: a lasting extra group would not match the optimizer that a resume builds."""
-        host = self.hosts[0]
-        progress = host["lr"] / host["initial_lr"] if host.get("initial_lr") else 1.0
-        group = {**host, "params": self.scores, "lr": self.learning_rate * progress, "weight_decay": 0.0}
-        if isinstance(host.get("eps"), float):
-            group["eps"] = _EPSILON
-        for host, parameters in zip(self.hosts, self.other_parameters, strict=True):
-            host["params"] = parameters
-        self.run.optimizer.param_groups.append(group)
+        first = self.groups[0]
+        progress = first["lr"] / first["initial_lr"] if first.get("initial_lr") else 1.0
+        own = {**first, "params": self.scores, "lr": self.learning_rate * progress, "weight_decay": 0.0}
+        if isinstance(first.get("eps"), float):
+            own["eps"] = _EPSILON
+        for group, parameters in zip(self.groups, self.other_parameters, strict=True):
+            group["params"] = parameters
+        self.optimizer.param_groups.append(own)
 
     def after_update(self) -> None:
         if self.config.own_group:
-            self.run.optimizer.param_groups.pop()
-            for host, parameters in zip(self.hosts, self.all_parameters, strict=True):
-                host["params"] = parameters
+            self.optimizer.param_groups.pop()
+            for group, parameters in zip(self.groups, self.all_parameters, strict=True):
+                group["params"] = parameters
 
-    def after_step(self, control: Any) -> None:
-        if self.config.sparsity and self.run.state.global_step == self.ramp:
+    def after_step(self, control: TrainerControl) -> None:
+        if self.config.sparsity and self.state.global_step == self.ramp:
             self.pending.mask(self.pending.plan(self.config.sparsity))
             self.memory["l1"] = 0.0
             self.forget_best()
 
-    def after_evaluation(self, metrics: dict[str, float], control: Any) -> None:
+    def after_evaluation(self, metrics: dict[str, float], control: TrainerControl) -> None:
         """Under a fixed penalty gates close gradually, so checkpoints compete within a point of sparsity."""
         if (sparsity := self.pending.sparsity()) > self.memory.get("best_since", 0) + 0.01:
             self.memory["best_since"] = sparsity

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
+from ..api import Model
 from ..checkpoint.pretrained import load_model
 from ..checkpoint.record import new_record, own_config, read_record, write_record
 from ..engine.pending import warn_and_note
@@ -27,17 +27,18 @@ from ..support import internals
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
 from ..support.shadows import allow_shadows, shadowed
-from .teacher import HealConfig, Teacher
+from .teacher import HealConfig, Teacher, Updates
 
-Model = TypeVar("Model", bound=nn.Module)
-#: For each layer, a function that gives its update. Together they would be as large as the layers.
-Updates = Mapping[Any, Callable[[], Tensor]]
 #: The shares of the update that are tried, in turn.
 _STRENGTHS = (1, 0.5, 0.25)
 
 
 def heal(
-    model: Model, teacher: Any, data: Any = None, config: HealConfig | None = None, tokenizer: Any = None
+    model: Model,
+    teacher: Teacher | PreTrainedModel | str | os.PathLike[str],
+    data: object = None,
+    config: HealConfig | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Model:
     """Distil the unpruned model into the pruned one, in place, and return it. Shapes and zeros stay.
 
@@ -51,7 +52,11 @@ def heal(
         tokenizer: For text. Default: the one saved with the teacher.
     """
     names = _adaptable_layers(model)
-    teacher = _as_teacher(model, teacher, data, config, tokenizer)
+    if not isinstance(teacher, Teacher):
+        teacher = Teacher(_unpruned_model(teacher, model), data, config, tokenizer)
+        gc.collect()  # a model that was loaded by name can go now
+    elif data is not None or not isinstance(config, HealConfig | None):
+        raise PruningError("A Teacher has its data already. Pass heal no other, and a HealConfig or none.")
     config = dataclasses.replace(config or teacher.config)
     from .distilling import distil  # peft takes a while to import
 
@@ -59,11 +64,12 @@ def heal(
     own_config(model)
     with measuring(model):
         before = [teacher.divergence(model, batches) for _, batches in teacher.held_out]
-        updates: Updates = distil(model, names, teacher, config)
-        strength, after = _check(model, teacher, updates, before)
+        updates = distil(model, names, teacher, config)
+        strength, after = _best_strength(model, teacher, updates, before)
     with uninterrupted(), torch.no_grad():
-        for layer, update in updates.items() if strength else ():
-            layer.weight.copy_(_merged(layer, update, strength))
+        if strength:
+            for layer, update in updates.items():
+                layer.get_parameter("weight").copy_(_merged(layer, update, strength))
         _note(model, teacher, config, strength, before, after)
     return model
 
@@ -73,7 +79,7 @@ def check_in_memory(model: nn.Module) -> None:
         raise PruningError("An offloaded model cannot be trained. Prune and save it, then load it whole to heal it.")
 
 
-def _adaptable_layers(model: Any) -> list[str]:
+def _adaptable_layers(model: nn.Module) -> list[str]:
     if not isinstance(model, PreTrainedModel) or has_adapters(model):
         raise PruningError(f"Healing needs a transformers model without adapters, not this {type(model).__name__}.")
     if (record := read_record(model)) is None or record.get("pending"):
@@ -92,32 +98,27 @@ def _adaptable_layers(model: Any) -> list[str]:
     return names
 
 
-def _as_teacher(model: Any, teacher: Any, data: Any, config: Any, tokenizer: Any) -> Teacher:
-    if isinstance(teacher, Teacher):
-        if data is not None or not isinstance(config, HealConfig | None):
-            raise PruningError("A Teacher has its data already. Pass heal no other, and a HealConfig or none.")
-        return teacher
+def _unpruned_model(teacher: PreTrainedModel | str | os.PathLike[str], model: nn.Module) -> PreTrainedModel:
     if teacher is model:
         raise PruningError(
             "The teacher is the pruned model itself: apply_pruning works in place. Pass the unpruned model's name, or "
             "make a Teacher before pruning."
         )
-    if not isinstance(teacher, str | os.PathLike):
-        return Teacher(teacher, data, config, tokenizer)
-    teacher = Teacher(load_model(os.fspath(teacher), device_map=input_device(model)), data, config, tokenizer)
-    gc.collect()
+    if isinstance(teacher, str | os.PathLike):
+        return load_model(os.fspath(teacher), device_map=input_device(model))
     return teacher
 
 
-def _merged(layer: Any, update: Callable[[], Tensor], strength: float) -> Tensor:
-    return torch.add(layer.weight, update(), alpha=strength).to(layer.weight.dtype)
+def _merged(layer: nn.Module, update: Callable[[], Tensor], strength: float) -> Tensor:
+    weight = layer.get_parameter("weight")
+    return torch.add(weight, update(), alpha=strength).to(weight.dtype)
 
 
 @contextlib.contextmanager
 def _as_if_merged(updates: Updates, strength: float) -> Iterator[None]:
     """Within this context each layer runs on its merged weight, rounding included, and none changes."""
 
-    def forward(layer: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(layer: nn.Module, own: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         with shadowed(layer, {"weight": _merged(layer, updates[layer], strength)}):
             return own(*args, **kwargs)
 
@@ -129,7 +130,9 @@ def _as_if_merged(updates: Updates, strength: float) -> Iterator[None]:
         yield
 
 
-def _check(model: Any, teacher: Teacher, updates: Updates, before: list[float]) -> tuple[float, list[float]]:
+def _best_strength(
+    model: nn.Module, teacher: Teacher, updates: Updates, before: list[float]
+) -> tuple[float, list[float]]:
     """The first strength at which no domain is worse, or 0, and each domain's KL then."""
     for strength in _STRENGTHS:
         after: list[float] = []
@@ -144,7 +147,7 @@ def _check(model: Any, teacher: Teacher, updates: Updates, before: list[float]) 
 
 
 def _note(
-    model: Any, teacher: Teacher, config: HealConfig, strength: float, before: list[float], after: list[float]
+    model: nn.Module, teacher: Teacher, config: HealConfig, strength: float, before: list[float], after: list[float]
 ) -> None:
     record, names = new_record(model), [name for name, _ in teacher.held_out]
     samples = sum(len(batch.indices) for batch in teacher.training)

@@ -1,30 +1,33 @@
 """What `PruningCallback` asks of each method that prunes during training."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..engine.pending import Pending
 
-
-@dataclass
-class Run:
-    """The Trainer's side of one training run."""
-
-    args: Any
-    state: Any
-    optimizer: Any
-    lr_scheduler: Any
-    can_evaluate: bool
+#: The entry of `TrainerState.stateful_callbacks` that holds a schedule's memory.
+STATE_KEY = "PruningCallback"
 
 
 class Schedule:
-    """Building one refuses a run that the method cannot drive.
+    """One method's part in one run of a Trainer.
 
     All that must survive a resume is in `memory`, which is saved as JSON, or in `pending.tensors`.
     """
 
-    def __init__(self, pending: Pending, run: Run, memory: dict[str, Any]) -> None:
-        self.pending, self.config, self.run, self.memory = pending, pending.config, run, memory
+    def __init__(
+        self, pending: Pending, args: TrainingArguments, state: TrainerState, optimizer: Optimizer, scheduler: LambdaLR
+    ) -> None:
+        self.pending, self.config = pending, pending.config
+        self.args, self.state, self.optimizer, self.scheduler = args, state, optimizer, scheduler
+        self.memory: dict[str, Any] = state.stateful_callbacks.setdefault(STATE_KEY, {}).setdefault("memory", {})
+        self.begin()
+
+    def begin(self) -> None:
+        """At the start of a run or a resume. Refuse a run that the method cannot drive."""
 
     def before_step(self) -> None:
         """Before the forward passes of a step."""
@@ -35,10 +38,10 @@ class Schedule:
     def after_update(self) -> None:
         """Right after the optimizer's step."""
 
-    def after_step(self, control: Any) -> None:
+    def after_step(self, control: TrainerControl) -> None:
         """Before the step's logging, evaluation and checkpoint."""
 
-    def after_evaluation(self, metrics: dict[str, float], control: Any) -> None:
+    def after_evaluation(self, metrics: dict[str, float], control: TrainerControl) -> None:
         """After an evaluation during training."""
 
     def at_end(self) -> None:
@@ -49,5 +52,4 @@ class Schedule:
 
     def forget_best(self) -> None:
         """The mask has grown, so `load_best_model_at_end` must not bring back an earlier, denser model."""
-        state = self.run.state
-        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None

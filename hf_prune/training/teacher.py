@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..calibration.batches import Batch, load_batches, make_batches
+from ..calibration.batches import Batch, Inputs, load_batches, make_batches
 from ..calibration.objective import add_decoder_inputs, check_loss
 from ..calibration.statistics import as_statistics
 from ..checkpoint.fingerprints import model_key
@@ -31,6 +31,8 @@ _EPSILON = 1e-5
 #: A domain holds out this share of its samples, within these bounds, and never more than half.
 _HELD_OUT, _FEWEST, _MOST = 1 / 16, 4, 32
 _STEP_TOKENS, _STEP_SAMPLES = 512, 8
+#: For each layer, a function that gives its update. Together they would be as large as the layers.
+Updates = Mapping[nn.Module, Callable[[], Tensor]]
 
 
 @dataclass(kw_only=True)
@@ -76,10 +78,10 @@ class Teacher:
 
     def __init__(
         self,
-        model: Any,
-        data: Any = None,
+        model: PreTrainedModel,
+        data: object = None,
         config: HealConfig | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         cache: str | os.PathLike[str] | bool = False,
     ) -> None:
         if not isinstance(model, PreTrainedModel):
@@ -101,7 +103,7 @@ class Teacher:
             for batch in logging.tqdm(batches, desc="Running the teacher"):
                 self._predictions(batch, functools.partial(_predict, model, batch))
 
-    def _split(self, model: Any, data: Any, tokenizer: Any) -> None:
+    def _split(self, model: PreTrainedModel, data: object, tokenizer: PreTrainedTokenizerBase | None) -> None:
         rng, training = random.Random(self.config.seed), []
         for name, samples in _domains(model, data, self.config, tokenizer):
             if len(samples) < 2:
@@ -118,7 +120,7 @@ class Teacher:
     def _predictions(self, batch: Batch, compute: Any = None) -> dict[str, Tensor]:
         return self._cache.tensors(("teacher", self._key, batch.inputs), compute)
 
-    def divergences(self, model: Any, batch: Batch) -> Tensor:
+    def divergences(self, model: PreTrainedModel, batch: Batch) -> Tensor:
         """KL(teacher || model) at each position."""
         taught, logits = self._predictions(batch), _logits(model, batch)
         if list(logits.shape) != taught["shape"].tolist():
@@ -133,11 +135,13 @@ class Teacher:
         return (log_p.exp() * log_ratio).sum(-1) + rest_p * (rest_p / rest_q).log()
 
     @torch.no_grad()
-    def divergence(self, model: Any, batches: Sequence[Batch]) -> float:
+    def divergence(self, model: PreTrainedModel, batches: Sequence[Batch]) -> float:
         return float(torch.cat([self.divergences(model, batch).flatten() for batch in batches]).mean())
 
 
-def _domains(model: Any, data: Any, config: HealConfig, tokenizer: Any) -> Iterator[tuple[str, list[Any]]]:
+def _domains(
+    model: PreTrainedModel, data: object, config: HealConfig, tokenizer: PreTrainedTokenizerBase | None
+) -> Iterator[tuple[str, list[Inputs]]]:
     sources = unexpanded_mix(data)
     total = sum(source.weight for source in sources)
     for source in sources:
@@ -152,14 +156,14 @@ def _domains(model: Any, data: Any, config: HealConfig, tokenizer: Any) -> Itera
         yield name_data(source)[0]["name"], [batch.inputs for batch in batches]
 
 
-def _logits(model: Any, batch: Batch) -> Tensor:
+def _logits(model: PreTrainedModel, batch: Batch) -> Tensor:
     logits = getattr(batch.run(model), "logits", None)
     if logits is None or logits.shape[-1] < 2:
         raise PruningError(f"Healing needs logits over tokens or classes, and {type(model).__name__} gives none.")
     return logits
 
 
-def _predict(model: Any, batch: Batch) -> dict[str, Tensor]:
+def _predict(model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
     logits = _logits(model, batch)
     log_p, classes = logits.float().log_softmax(-1).topk(min(_TOP, logits.shape[-1]))
     if log_p.isnan().any():
