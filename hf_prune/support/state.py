@@ -19,4 +19,4 @@ class Field(Generic[Value]):
         return vars(owner).get(ATTRIBUTE, {}).get(self.name)
 
     def set(self, owner: object, value: Value | None) -> None:
-        setattr(owner, ATTRIBUTE, {**vars(owner).get(ATTRIBUTE, {}), self.name: value})
+        vars(owner)[ATTRIBUTE] = {**vars(owner).get(ATTRIBUTE, {}), self.name: value}
