@@ -1,7 +1,7 @@
 """Tile sizes for the GPU kernels, from a table: tuning them on first use would take minutes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,7 +39,7 @@ def choose_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, ..
 
 @functools.cache
 def _fitted(tiles: tuple[Tile, ...], itemsize: int, device: torch.device) -> tuple[Tile, ...]:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return tuple(fit(tile, itemsize, properties.shared_memory_per_block_optin) for tile in tiles)
 
 
