@@ -1,6 +1,6 @@
 """Prune Hugging Face models. Importing this also lets `from_pretrained` load pruned checkpoints."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
 from .calibration.statistics import Statistics
@@ -23,6 +23,7 @@ from .methods import (
 from .models import LeNetConfig, LeNetForImageClassification, MLPConfig, MLPForImageClassification
 from .report import PruningReport, pruning_report
 from .runtime.semi_structured import to_semi_structured
+from .structures import Structure, register_structure
 from .support.errors import CoverageWarning, PruningError
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ __all__ = [
     "ReapConfig",
     "SparseGPTConfig",
     "Statistics",
+    "Structure",
     "Teacher",
     "TextSource",
     "WandaConfig",
@@ -62,13 +64,14 @@ __all__ = [
     "load_on_disk",
     "pruning_report",
     "register_method",
+    "register_structure",
     "restore_shapes",
     "to_semi_structured",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """The names of `training` come late, for Trainer's modules take longer to import than all of ours."""
+def __getattr__(name: str) -> object:
+    """The names of `training` are imported on first use, because Trainer is slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import training

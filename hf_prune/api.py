@@ -2,26 +2,34 @@
 
 import dataclasses
 import json
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
+from .calibration.processes import process_group
 from .calibration.statistics import Statistics
-from .calibration.team import team_for
-from .checkpoint.record import read_record
 from .config import PruningConfig, method_of
-from .engine import pending, restoring
-from .engine.oneshot import OneShot
+from .engine import pending
+from .engine.job import PruningJob
 from .engine.upkeep import restore_masks
+from .layouts.masked import make_masked
 from .methods.during_training import TrainingConfig
+from .record.history import read_record
 from .runtime.lora import has_adapters, without_adapters
+from .runtime.undo import whole_or_not_at_all
+from .structures.structure import recorded_targets
 from .support.errors import PruningError
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def apply_pruning(
-    model: Model, config: PruningConfig, calibration: Any = None, tokenizer: Any = None, *, distributed: bool = False
+    model: Model,
+    config: PruningConfig,
+    calibration: object = None,
+    tokenizer: object = None,
+    *,
+    distributed: bool = False,
 ) -> Model:
     """Prune the model in place, and return it. After an error it is as it was.
 
@@ -39,20 +47,22 @@ def apply_pruning(
     if isinstance(config, TrainingConfig):
         pending.begin(model, config)
     else:
-        OneShot(model, config, calibration, tokenizer, team_for(model, distributed)).prune()
+        PruningJob(model, config, calibration, tokenizer, process_group(model, distributed)).prune()
     return model
 
 
 def calibrate(
     model: nn.Module,
     config: PruningConfig,
-    calibration: Any = None,
-    tokenizer: Any = None,
+    calibration: object = None,
+    tokenizer: object = None,
     *,
     distributed: bool = False,
 ) -> Statistics:
     """Return the statistics that the config needs, to pass as `calibration=` for any sparsity."""
-    return OneShot(model, _checked(model, config), calibration, tokenizer, team_for(model, distributed)).statistics()
+    return PruningJob(
+        model, _checked(model, config), calibration, tokenizer, process_group(model, distributed)
+    ).statistics()
 
 
 def finalize_pruning(model: Model) -> Model:
@@ -78,9 +88,11 @@ def restore_shapes(model: Model) -> Model:
     record = read_record(without_adapters(model))
     if record is None:
         raise PruningError("This model has not been pruned, so it has its original shapes.")
-    if has_adapters(model) or record.get("pending"):
+    if has_adapters(model) or record.pending:
         raise PruningError("Call finalize_pruning, and merge any peft adapters, before restore_shapes.")
-    restoring.restore(model)
+    with whole_or_not_at_all(model, [slot.tensor for t in recorded_targets(model) for slot in t.slots()], []):
+        make_masked(model, record)
+        restore_masks(model)
     return model
 
 
@@ -90,7 +102,7 @@ def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
         raise PruningError(f"Expected a loaded model, not a {type(model).__name__}.")
     if has_adapters(model):
         raise PruningError("The model has peft adapters. Prune before adding them, or merge them first.")
-    if (read_record(model) or {}).get("pending"):
+    if (record := read_record(model)) and record.pending:
         raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
     method_of(config)
     try:

@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from hf_prune import FisherConfig, Statistics, apply_pruning
-from hf_prune.calibration.batches import Batch, describe_batches
+from hf_prune.calibration.batches import Batch, describe_batches, load_batches
 from hf_prune.calibration.collect import Sums, collect
 from hf_prune.calibration.objective import interleaved_parts
 from hf_prune.checkpoint.fingerprints import fingerprint
-from hf_prune.config import KL
-from hf_prune.engine.oneshot import OneShot
+from hf_prune.engine.job import PruningJob
 from hf_prune.evaluation import Reference, text_chunks
+from hf_prune.structures.base import KL
 from hf_prune.support.cache import Cache
 from hf_prune.support.tables import format_table
 
@@ -42,8 +42,9 @@ def main() -> None:
     load = functools.partial(AutoModelForCausalLM.from_pretrained, args.model)
     model, mix = load(), calibration_mix(args.data)
     config = FisherConfig(sparsity=0.25, calibration_samples=args.samples, calibration_batch_size=args.batch_size)
-    shot = OneShot(model, config, mix, None)
-    seen = set().union(*(runs(chunk) for batch in shot.batches for chunk in batch.inputs["input_ids"]))
+    shot = PruningJob(model, config, mix, None)
+    drawn_batches = load_batches(model, shot.request.sampling, mix, None)
+    seen = set().union(*(runs(chunk) for batch in drawn_batches for chunk in batch.inputs["input_ids"]))
     references = {}
     for name, source in zip(("C4", "WikiText", "GSM8K"), mix, strict=False):
         drawn = text_chunks(model, source, samples=50 * args.chunks, length=256, seed=100)
@@ -52,7 +53,7 @@ def main() -> None:
     done: list[Batch] = []
     sums: Sums = {}
     rows = []
-    for batches in interleaved_parts(shot.batches):
+    for batches in interleaved_parts(drawn_batches):
         if done:
             share = sum(batch.tokens for batch in batches) / sum(batch.tokens for batch in done)
             for target, more in collect(model, unprobed, batches, config.seed).items():

@@ -8,7 +8,7 @@ from reference_setting import GRANITE, calibration_mix, evaluation_chunks, machi
 from transformers import AutoModelForCausalLM
 
 from hf_prune import FisherConfig, apply_pruning, calibrate, pruning_report
-from hf_prune.engine import mixing
+from hf_prune.allocation import selection
 from hf_prune.evaluation import Reference, text_chunks
 from hf_prune.support.tables import format_table
 
@@ -29,10 +29,12 @@ def main() -> None:
     arguments.add_argument("--statistics", type=Path, help="saved Fisher statistics, in place of calibrating")
     arguments.add_argument("--chunks", type=int, default=2, help="chunks of 512 tokens from each evaluation text")
     arguments.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    arguments.add_argument("--rerouted", type=float, default=mixing.REROUTED, help="the mix's price of a whole expert")
+    arguments.add_argument(
+        "--rerouted", type=float, default=selection.REROUTED, help="the mix's price of a whole expert"
+    )
     arguments.add_argument("--tuning", action="store_true", help="use other chunks of the calibration sets instead")
     args = arguments.parse_args()
-    mixing.REROUTED = args.rerouted
+    selection.REROUTED = args.rerouted
     print(machine())
     model = AutoModelForCausalLM.from_pretrained(args.model)
     measured = args.statistics or calibrate(

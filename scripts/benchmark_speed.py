@@ -17,8 +17,8 @@ from hf_prune import FisherConfig, ReapConfig, Statistics, apply_pruning, calibr
 from hf_prune.evaluation import text_chunks
 from hf_prune.evaluation.speed import decode, median_seconds
 from hf_prune.runtime.experts import CompactExperts
-from hf_prune.structures.candidates import candidates
 from hf_prune.structures.experts import ExpertAtoms
+from hf_prune.structures.routed import routed_layers
 from hf_prune.support.tables import format_table
 
 #: Stock transformers' implementation of experts (None: its default), and whether torch may use oneDNN.
@@ -57,7 +57,7 @@ def contenders(stock: Any, statistics: Statistics, layers: int | None) -> dict[s
         return model
 
     models = {"stock": stock, "ours, 0%": cut(twin())}
-    for target in candidates(models["ours, 0%"], "unit"):
+    for target in routed_layers(models["ours, 0%"]):
         if isinstance(target, ExpertAtoms):
             target.compact(models["ours, 0%"], torch.ones(target.shape, dtype=torch.bool))
     configs = {

@@ -12,7 +12,7 @@ import transformers
 
 from hf_prune import FisherConfig, PruningError, ReapConfig, apply_pruning, calibrate, pruning_report, restore_shapes
 from hf_prune.runtime import stock
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from tests import families, tiny
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
@@ -74,6 +74,9 @@ def assert_reloads(model, needs_plugin):
 def _attempt(original, config, statistics):
     """The pruned copy or, if it is refused with the model unchanged and before any data is read, the reason."""
     model = copy.deepcopy(original)
+    if not isinstance(statistics, str):  # text does not reach a vision tower's experts
+        unreached = [layer.name for layer in routed_layers(model) if not statistics[layer.name]["tokens"].any()]
+        config.exclude_modules = unreached or None
     try:
         return apply_pruning(model, config, statistics)
     except PruningError as error:
@@ -93,7 +96,8 @@ def _atoms(original, statistics):
     torch.testing.assert_close(_logits(compact), expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(_logits(compact, 1), _logits(masked, 1), atol=1e-5, rtol=1e-4)
     report = pruning_report(compact)
-    assert len(report.layers) == len(routed_layers(original))
+    reached = [layer.name for layer in routed_layers(original) if statistics[layer.name]["tokens"].any()]
+    assert [row.name for row in report.layers] == reached
     assert report.sparsity == pytest.approx(1 / 3, abs=0.02)
     assert report.active_parameters_after < report.active_parameters_before < report.parameters_before
     restored = restore_shapes(assert_reloads(compact, needs_plugin=True))

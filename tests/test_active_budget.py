@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning, calibrate, pruning_report
 from hf_prune.methods import fisher
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from tests import tiny
 
 

@@ -21,7 +21,7 @@ from hf_prune import (
     pruning_report,
     register_method,
 )
-from hf_prune.checkpoint.record import recorded_targets
+from hf_prune.structures.structure import recorded_targets
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
@@ -192,12 +192,12 @@ def test_one_short_text_and_dead_units_give_a_finite_model(family, method, struc
 @with_any_sparsity
 def test_a_second_pruning_counts_from_the_original(family, method, structure, layout, tmp_path):
     model = prune(tiny.build(family), method, structure, layout, 0.25)
-    dead = {target.name: ~target.alive() for target, _ in recorded_targets(model)}
+    dead = {target.name: ~target.alive() for target in recorded_targets(model)}
     report = pruning_report(prune(model, method, structure, layout, 0.5))
     assert report.sparsity == pytest.approx(0.5, abs=1e-3)
     assert report.parameters_before == tiny.build(family).num_parameters()
     if layout == "masked":
-        assert not any((target.alive() & dead[target.name]).any() for target, _ in recorded_targets(model))
+        assert not any((target.alive() & dead[target.name]).any() for target in recorded_targets(model))
     assert_round_trip(family, model, tmp_path)
     with pytest.raises(PruningError, match="pruned already"):
         prune(model, method, structure, layout, 0.1)

@@ -1,6 +1,10 @@
+import copy
+import dataclasses
 import json
+import pickle
 
 import pytest
+import torch
 
 import hf_prune
 from hf_prune import FisherConfig, GateConfig, IMPConfig, MagnitudeConfig, PruningConfig, PruningError, register_method
@@ -77,3 +81,46 @@ def test_imp_derives_the_third_of_sparsity_rounds_and_rate():
         IMPConfig(sparsity=0.75, rate=0.5, rounds=3)
     with pytest.raises(PruningError, match="either l1"):
         GateConfig(sparsity=0.5, l1=1)
+
+
+@pytest.mark.parametrize(
+    ("config_class", "settings", "changes"),
+    [
+        (MagnitudeConfig, {"sparsity": 0.5}, {"structure": "unit"}),
+        (MagnitudeConfig, {"sparsity": 0.5, "layout": "masked"}, {"structure": "unit"}),
+        (MagnitudeConfig, {"structure": "2:4"}, {"structure": "1:4"}),
+        (FisherConfig, {"sparsity": 0.5}, {"layout": "portable"}),
+        (FisherConfig, {"sparsity": 0.5}, {"structure": "weight"}),
+        (FisherConfig, {"sparsity": 0.5}, {"structure": "weight", "layout": "compact", "calibration_samples": 768}),
+        (IMPConfig, {"rounds": 2}, {"rounds": 3}),
+        (IMPConfig, {"sparsity": 0.5}, {"sparsity": 0.9, "rewind_threshold": 0.1, "metric": "accuracy"}),
+    ],
+)
+def test_a_changed_config_is_as_if_constructed_so(config_class, settings, changes):
+    config, expected = config_class(**settings), config_class(**settings | changes)
+    assert dataclasses.replace(config, **changes) == expected
+    for other in (copy.deepcopy(config), pickle.loads(pickle.dumps(config)), config):
+        for name, value in changes.items():
+            setattr(other, name, value)
+        assert other == expected and other.to_dict() == expected.to_dict()
+
+
+def test_a_default_that_is_handed_to_another_config_is_a_choice():
+    assert MagnitudeConfig(sparsity=0.5, scope=hf_prune.WandaConfig(sparsity=0.5).scope).scope == "layer"
+
+
+def test_a_method_that_returns_weights_cannot_prune_units():
+    @dataclasses.dataclass(kw_only=True)
+    class SolvingConfig(PruningConfig):
+        statistics = ("activation",)
+
+    register_method("solving", SolvingConfig, solves=True)(lambda target, *_: torch.zeros(target.shape))
+    with pytest.raises(PruningError, match="returns weights"):
+        hf_prune.apply_pruning(tiny.build("llama"), SolvingConfig(sparsity=0.5, structure="unit"), tiny.token_ids())
+
+
+def test_a_second_step_keeps_the_notes_of_the_first():
+    config = FisherConfig(sparsity=0.25, group_size=4, budget="active")
+    model = hf_prune.apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids(32))
+    hf_prune.apply_pruning(model, MagnitudeConfig(sparsity=0.5, target_modules=["q_proj"]))
+    assert "work per token" in str(hf_prune.pruning_report(model))

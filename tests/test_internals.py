@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 
 from hf_prune import RandomConfig, apply_pruning
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from hf_prune.support import internals, shadows
 from tests import families, tiny
 

@@ -18,11 +18,13 @@ LAYERS = [
     "api",
     "engine report",
     "methods models",
+    "config",
     "calibration",
-    "checkpoint",
+    "checkpoint layouts",
     "structures allocation",
+    "record",
     "runtime",
-    "kernels offloading data config",
+    "kernels offloading data",
     "support",
 ]
 
@@ -56,3 +58,18 @@ def test_every_imported_library_is_declared():
 def test_every_subpackage_goes_into_the_wheel():
     folders = {".".join(file.parent.relative_to(ROOT).parts) for file in (ROOT / "hf_prune").rglob("*.py")}
     assert set(PROJECT["tool"]["setuptools"]["packages"]) == folders | {"hf_prune.recipes"}
+
+
+def test_only_structures_and_layouts_compare_their_names():
+    names = {"structures": "weight|unit|expert", "layouts": "masked|portable|compact|child"}
+    for file in (ROOT / "hf_prune").rglob("*.py"):
+        comparisons = [
+            node for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))) if isinstance(node, ast.Compare)
+        ]
+        for owner, words in names.items():
+            found = [
+                text
+                for text in map(ast.unparse, comparisons)
+                if re.search(f"(kind|structure|layout|routing).*'({words})'", text)
+            ]
+            assert file.parent.name == owner or not found, (file.name, found)

@@ -1,6 +1,7 @@
 """From scores and a budget to keep-masks. The lowest scores go first."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 _CHUNK = 1 << 18
 _HALF = 1 << 15
+#: The share of its atoms' scores that removing a whole expert costs, for the router's next choice makes up for some.
+#: It was fitted on granite, with scripts/benchmark_moe_layouts.py --tuning.
+REROUTED = 1 / 2
 
 
 def _keys(scores: Tensor) -> Iterator[Tensor]:
@@ -85,40 +89,54 @@ def nearest_prefix(sizes: Sequence[float], count: float) -> int:
 
 
 def select_units(
-    scores: Sequence[Tensor], groups: Sequence[Sequence[int]], count: float, usage: Tensor | None = None
+    scores: Sequence[Tensor],
+    groups: Sequence[Sequence[int]],
+    count: float,
+    unit_costs: Tensor | None = None,
+    lanes: Sequence[int] | None = None,
 ) -> list[Tensor]:
-    """Remove the cheapest groups of all the experts together, as near to `count` units as whole groups come.
+    """Remove the least harmful groups of all the experts together, as near to `count` units as whole groups come.
 
-    `scores[e]` are the scores of expert `e` and `groups[e]` its `removable_groups`. A group costs its mean score,
-    which ranks whole groups as their sum would, and does not favour a short one. With `usage`, a unit of expert `e`
-    counts as `usage[e]` units, and the groups that cost least for what they count go.
+    `scores[e]` are the scores of expert `e` and `groups[e]` its `removable_groups`. A group's harm is its mean score,
+    which ranks whole groups as their sum would, and does not favour a short one. With `unit_costs`, a unit of expert
+    `e` counts as `unit_costs[e]` units, and the groups that do least harm for what they count go.
     """
-    orders = [expert.argsort(stable=True) for expert in scores]
-    costs, sizes, owners, depths = [], [], [], []
+    orders = list(map(_removal_order, scores, lanes or [1] * len(scores)))
+    harms, sizes, owners, depths = [], [], [], []
     for owner, (expert, order, expert_groups) in enumerate(zip(scores, orders, groups, strict=True)):
         size = torch.tensor(expert_groups, dtype=torch.int64)
         members = torch.arange(len(size)).repeat_interleave(size)
         sums = torch.zeros(len(size), dtype=torch.float64).index_add_(
             0, members, expert[order[: len(members)]].double()
         )
-        costs.append(sums / size)
+        harms.append(sums / size)
         sizes.append(size)
         owners.append(torch.full_like(size, owner))
         depths.append(size.cumsum(0) / len(expert))
     by_depth = torch.cat(depths).argsort(stable=True)  # so that ties fall on all experts alike
-    all_sizes, worth = torch.cat(sizes), 1 if usage is None else usage[torch.cat(owners)]
-    ranking = by_depth[(torch.cat(costs) / worth)[by_depth].argsort(stable=True)]
+    all_sizes, worth = torch.cat(sizes), 1 if unit_costs is None else unit_costs[torch.cat(owners)]
+    ranking = by_depth[(torch.cat(harms) / worth)[by_depth].argsort(stable=True)]
     gone = ranking[: nearest_prefix((all_sizes * worth)[ranking].tolist(), count)]
     removed = torch.zeros(len(scores), dtype=torch.int64).index_add_(0, torch.cat(owners)[gone], all_sizes[gone])
     return [order.argsort() >= number for order, number in zip(orders, removed.tolist(), strict=True)]
 
 
-def select_experts(scores: Sequence[Tensor], groups: Sequence[Sequence[int]], count: int) -> list[Tensor]:
-    """The same for the whole experts of some layers, where a group takes one expert from each routing group."""
-    orders, costs = [], []
-    for layer, sizes in zip(scores, groups, strict=True):
-        runs = layer.double().view(sizes[0] if sizes else 1, -1)
-        values, order = runs.sort(dim=1, stable=True)
-        orders.append((order + torch.arange(len(runs))[:, None] * runs.shape[1]).T.flatten())
-        costs.append(values.mean(0).repeat_interleave(len(runs)))
-    return [keep[order.argsort()] for keep, order in zip(select_units(costs, groups, count), orders, strict=True)]
+def _removal_order(scores: Tensor, lanes: int) -> Tensor:
+    """Lowest first. The units form `lanes` equal runs, which take turns, as the routing groups of experts must."""
+    within_lanes = scores.view(lanes, -1).argsort(dim=1, stable=True)
+    return (within_lanes + torch.arange(lanes)[:, None] * within_lanes.shape[1]).T.flatten()
+
+
+def select_width(scores: Sequence[Tensor], width: int, lanes: int = 1) -> list[Tensor]:
+    """Keep the best `width` units of every expert."""
+    return [_removal_order(expert, lanes).argsort() >= len(expert) - width for expert in scores]
+
+
+def select_fewer_and_narrower(scores: Tensor, dropped: int, width: int, lanes: int) -> tuple[Tensor, float]:
+    """From scores of [experts, atoms], remove `dropped` whole experts and narrow the rest. Also return the harm."""
+    values, order = scores.double().sort(dim=1, descending=True, stable=True)
+    lowest = float(values.nan_to_num(neginf=math.inf).min().clamp(max=0))
+    totals = (values - lowest).clamp(min=0).cumsum(1)  # no harm is negative, and zeroed atoms do none
+    narrowing, dropping = totals[:, -1] - totals[:, width - 1], REROUTED * totals[:, -1]
+    [stays] = select_width([dropping - narrowing], len(scores) - dropped, lanes)
+    return (stays[:, None] & (order.argsort(1) < width)).flatten(), float(narrowing.where(stays, dropping).sum())

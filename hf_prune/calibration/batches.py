@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config import PruningConfig
 from ..data.naming import name_data
 from ..data.sources import DEFAULT_MIX, TextSource
 from ..data.texts import sample_texts
+from ..record.history import JsonObject
 from ..runtime.running import input_device
 from ..support.errors import PruningError
 
@@ -31,6 +31,16 @@ _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 #: The key for the one positional input of a plain module.
 _POSITIONAL = ""
 Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How much to draw from text or from a data set, and how to batch it."""
+
+    samples: int
+    length: int
+    batch_size: int | None
+    seed: int
 
 
 @dataclass
@@ -64,11 +74,11 @@ class Batch:
         return Batch(inputs, [self.indices[row] for row in rows])
 
 
-def is_causal_lm(model: Any) -> bool:
+def is_causal_lm(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder
 
 
-def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -> list[Batch]:
+def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenizer: object) -> list[Batch]:
     """Read all the calibration data, and check it against the model."""
     if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and _is_model_input(data)):
         data = [data]
@@ -78,44 +88,46 @@ def load_batches(model: Any, config: PruningConfig, data: Any, tokenizer: Any) -
         first = list(itertools.islice(rest, 1))
         if first and _is_model_input(first[0]):
             if is_table:
-                return make_batches(model, _draw_rows(model, data, config), config.calibration_batch_size)
+                return make_batches(model, _draw_rows(model, data, sampling), sampling.batch_size)
             items = list(itertools.islice(itertools.chain(first, rest), _MAX_INPUTS + 1))
             if len(items) > _MAX_INPUTS:
                 raise PruningError(f"Calibration takes at most {_MAX_INPUTS:,} model inputs. Pass a sample of them.")
-            return make_batches(model, items, config.calibration_batch_size)
+            return make_batches(model, items, sampling.batch_size)
         if rest is data:
             data = itertools.chain(first, rest)
     elif data is not None and not isinstance(data, str | Mapping) and not hasattr(data, "__fspath__"):
         data = [data]
     if getattr(model, "main_input_name", "input_ids") != "input_ids":
         raise PruningError(f"This model reads {model.main_input_name}. Pass batches of its inputs as calibration=.")
-    length = min(config.calibration_length, context_length(model))
+    length = min(sampling.length, context_length(model))
     sequences = sample_texts(
         DEFAULT_MIX if data is None else data,
         resolve_tokenizer(model, tokenizer),
-        config.calibration_samples or config.default_samples(),
+        sampling.samples,
         length,
-        config.seed,
+        sampling.seed,
         pack=is_causal_lm(model),
     )
-    return make_batches(model, sequences, config.calibration_batch_size)
+    return make_batches(model, sequences, sampling.batch_size)
 
 
-def describe_batches(batches: list[Batch], data: Any) -> dict[str, Any]:
+def describe_batches(batches: list[Batch], data: object) -> JsonObject:
     """What a model card says of the data that these batches were read from."""
     is_inputs = _is_model_input(data[0] if isinstance(data, list | tuple) else data)
+    others = {key for b in batches for key, v in b.inputs.items() if torch.is_tensor(v) and v.ndim > 2 and key}
     return {
         "sources": name_data(TextSource(batches) if is_inputs else data),
         "samples": sum(len(batch.indices) for batch in batches),
         "tokens": sum(batch.tokens for batch in batches),
+        **({"other_inputs": sorted(others)} if others else {}),
     }
 
 
-def _draw_rows(model: Any, table: Any, config: PruningConfig) -> Iterator[Inputs]:
+def _draw_rows(model: PreTrainedModel, table: Any, sampling: Sampling) -> Iterator[Inputs]:
     """Draw from a data set, whose rows are single samples, as much as would be drawn from text."""
-    length = min(config.calibration_length, context_length(model))
-    tokens = (config.calibration_samples or config.default_samples()) * length
-    for index in random.Random(config.seed).sample(range(len(table)), min(len(table), _MAX_INPUTS)):
+    length = min(sampling.length, context_length(model))
+    tokens = sampling.samples * length
+    for index in random.Random(sampling.seed).sample(range(len(table)), min(len(table), _MAX_INPUTS)):
         row = _as_inputs(model, table[index])
         if "input_ids" in row:
             row = {k: v[:, :length] if isinstance(v, Tensor) and v.ndim > 1 else v for k, v in row.items()}
@@ -127,17 +139,17 @@ def _draw_rows(model: Any, table: Any, config: PruningConfig) -> Iterator[Inputs
             return
 
 
-def takes_decoder_inputs(model: Any) -> bool:
+def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
     return is_seq2seq and "decoder_input_ids" in inspect.signature(model.forward).parameters
 
 
-def context_length(model: Any) -> int:
+def context_length(model: PreTrainedModel) -> int:
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
     return getattr(config, "max_position_embeddings", None) or 2**31
 
 
-def resolve_tokenizer(model: Any, tokenizer: Any) -> Any:
+def resolve_tokenizer(model: PreTrainedModel, tokenizer: object) -> PreTrainedTokenizerBase:
     """Return the given tokenizer, or the one saved with the model."""
     from transformers import AutoTokenizer
 
@@ -148,15 +160,15 @@ def resolve_tokenizer(model: Any, tokenizer: Any) -> Any:
     if not origin:
         raise PruningError(problem)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(origin)
+        saved = AutoTokenizer.from_pretrained(origin)
     except (OSError, ValueError, TypeError) as error:
         raise PruningError(f"{problem} ({error})") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one if there are no files
+    if len(saved) <= len(saved.all_special_ids) + 1:  # transformers makes an empty one if there are no files
         raise PruningError(problem)
-    return tokenizer
+    return saved
 
 
-def _is_model_input(item: Any) -> bool:
+def _is_model_input(item: object) -> bool:
     if isinstance(item, Mapping):
         return "input_ids" in item or any(isinstance(value, Tensor | np.ndarray) for value in item.values())
     if isinstance(item, list | tuple) and item:
@@ -165,9 +177,9 @@ def _is_model_input(item: Any) -> bool:
     return isinstance(item, Tensor | np.ndarray)
 
 
-def make_batches(model: Any, items: Iterable[Any], batch_size: int | None = None) -> list[Batch]:
+def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: int | None = None) -> list[Batch]:
     """Split model inputs into samples without padding, and batch those whose shapes agree."""
-    by_shape: dict[Any, list[tuple[int, Inputs]]] = {}
+    by_shape: dict[object, list[tuple[int, Inputs]]] = {}
     samples = (sample for item in items for sample in _samples(model, _as_inputs(model, item)))
     for index, sample in enumerate(samples):
         shapes = tuple((key, getattr(value, "shape", None) or repr(value)) for key, value in sample.items())
@@ -186,7 +198,7 @@ def make_batches(model: Any, items: Iterable[Any], batch_size: int | None = None
     return batches
 
 
-def _as_inputs(model: Any, item: Any) -> Inputs:
+def _as_inputs(model: PreTrainedModel, item: object) -> Inputs:
     """One batch as keyword arguments. Of an (inputs, labels) pair only the inputs count."""
     if not _is_model_input(item):
         raise PruningError(f"Expected a tensor or a dict of model inputs, like the first item, not {item!r:.80}.")
@@ -209,11 +221,11 @@ def _as_inputs(model: Any, item: Any) -> Inputs:
     return inputs
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return all(map(_is_numbers, value[:1])) if isinstance(value, list) else isinstance(value, int | float)
 
 
-def _checked_ids(model: Any, ids: Tensor) -> Tensor:
+def _checked_ids(model: PreTrainedModel, ids: Tensor) -> Tensor:
     if ids.ndim != 2 or ids.is_floating_point():
         raise PruningError(f"Token ids must be integers in a 2-D tensor, not {ids.dtype} of shape {list(ids.shape)}.")
     ids = ids.long()
@@ -227,7 +239,7 @@ def _checked_ids(model: Any, ids: Tensor) -> Tensor:
     return ids
 
 
-def _samples(model: Any, inputs: Inputs) -> Iterator[Inputs]:
+def _samples(model: PreTrainedModel, inputs: Inputs) -> Iterator[Inputs]:
     tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
     lengths = {key: len(value) if value.ndim else None for key, value in tensors.items()}
     if len(set(lengths.values())) != 1:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +20,11 @@ from ..support.files import default_folder
 from ..support.internals import replaced_forward
 from .batches import Batch
 from .collect import Sums, Wanted, accumulating, without_head
-from .team import Team
+from .processes import ProcessGroup
 
 _HELD_BYTES = 1 << 27
+#: What a block returns: the hidden states, alone or first.
+Output = Tensor | tuple[Tensor, ...]
 
 
 class _BlockDoneError(Exception):
@@ -31,7 +32,7 @@ class _BlockDoneError(Exception):
 
 
 def collect_by_block(
-    model: nn.Module, wanted: Wanted, batches: Sequence[Batch], changes: bool, team: Team
+    model: nn.Module, wanted: Wanted, batches: Sequence[Batch], changes: bool, processes: ProcessGroup
 ) -> Iterator[Sums]:
     """Yield each block's statistics, in order, and then those of the targets outside any block.
 
@@ -39,13 +40,13 @@ def collect_by_block(
     """
     with torch.no_grad(), measuring(model), without_head(model, {}):
         stacks = _chained_stacks(model, batches[0])
-    remaining, batches = dict(wanted), team.share(batches)
-    replays: list[dict[nn.Module, Any]] = [{} for _ in batches]
+    remaining, batches = dict(wanted), processes.share(batches)
+    replays: list[dict[nn.Module, Output]] = [{} for _ in batches]
     blocks = [(stack, block) for stack in stacks for block in stack]
     for stack, block in logging.tqdm(blocks, desc="Calibrating by block"):
         inside = set(block.modules())
         here = {t: remaining.pop(t) for t in list(remaining) if t.slots()[0].module in inside}
-        with accumulating(here, team) as sums:
+        with accumulating(here, processes) as sums:
             outputs = _run(model, batches, replays, block) if here or not changes else []
         yield sums
         if changes and remaining:
@@ -55,16 +56,18 @@ def collect_by_block(
         for replay, output in zip(replays, outputs, strict=True):
             replay.update(dict.fromkeys(stack[: stack.index(block) + 1], output))
     # Layers before or between the stacks must see true inputs, so this pass replays nothing.
-    with torch.no_grad(), measuring(model), without_head(model, remaining), accumulating(remaining, team) as sums:
+    with torch.no_grad(), measuring(model), without_head(model, remaining), accumulating(remaining, processes) as sums:
         for batch in batches:
             batch.run(model)
     yield sums
 
 
-def _run(model: nn.Module, batches: Sequence[Batch], replays: list[dict[nn.Module, Any]], last: nn.Module) -> list[Any]:
-    outputs: list[Any] = []
+def _run(
+    model: nn.Module, batches: Sequence[Batch], replays: list[dict[nn.Module, Output]], last: nn.Module
+) -> list[Output]:
+    outputs: list[Output] = []
 
-    def stop(module: nn.Module, args: Any, output: Any) -> None:
+    def stop(module: nn.Module, args: object, output: Output) -> None:
         first = output if isinstance(output, Tensor) else output[0]
         if first.is_cpu and len(outputs) * first.nbytes > _HELD_BYTES:  # so that memory does not grow with the data
             with contextlib.suppress(OSError, PruningError):
@@ -81,7 +84,7 @@ def _run(model: nn.Module, batches: Sequence[Batch], replays: list[dict[nn.Modul
     return outputs
 
 
-def _copy_of(output: Any, *args: Any, **kwargs: Any) -> Any:
+def _copy_of(output: Output, *args: object, **kwargs: object) -> Output:
     """A block's earlier output, copied because the next block may change its input in place."""
     if isinstance(output, Tensor):
         return output.clone()
@@ -95,9 +98,9 @@ def _chained_stacks(model: nn.Module, batch: Batch) -> list[list[nn.Module]]:
     stacks = [list(stack) for stack in lists if stack not in nested]
     calls: list[nn.Module] = []
     chained: set[nn.Module] = set()
-    previous: list[Any] = [None]
+    previous: list[Tensor | None] = [None]
 
-    def note(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def note(block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: object) -> None:
         # Through a dict, blocks can pass each other state that a replay would leave out, as Gemma's share keys.
         shares_state = any(isinstance(value, MutableMapping) for value in (*args, *kwargs.values()))
         if not shares_state and any(value is previous[0] for value in (*args[:1], kwargs.get("hidden_states", block))):

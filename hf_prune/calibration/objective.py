@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..checkpoint.record import read_record
-from ..config import KL
+from ..record.history import read_record
+from ..structures.base import KL
 from ..support.errors import PruningError
 from .batches import Batch, is_causal_lm, takes_decoder_inputs
 

@@ -11,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..checkpoint.fingerprints import fingerprint, matches
+from ..record.migrations import with_probe_estimates
 from ..support.errors import PruningError
 from ..support.files import save_tensors
 from ..support.formats import FORMAT_VERSION, check_format_version
-from .collect import Sums, Wanted, statistic_shapes
+from .collect import Sums, Wanted
 
 STATISTICS_NAME = "statistics.safetensors"
 
@@ -61,17 +62,10 @@ class Statistics:
 
     def with_estimates(self, wanted: Wanted) -> tuple[Self, bool]:
         """Estimate the probe's sums, where they are missing, from those of the loss's gradients. Say if any were."""
-        estimates = {}
-        for target, names in wanted.items():
-            sums = self.sums.get(target.name, {})
-            if "kl_fisher" in names and "kl_fisher" not in sums and {"activation", "gradient", "fisher"} <= sums.keys():
-                gradient = sums["gradient"]  # it grows with the square of the router's weight
-                estimates[target.name] = sums | {
-                    "kl_fisher": sums["fisher"],
-                    "kl_gradient": gradient,
-                    "routed_tokens": gradient,
-                    "routed_activation": sums["activation"] * gradient / sums["tokens"].clamp(min=1),
-                }
+        names = [target.name for target in wanted if "kl_fisher" in wanted[target] and target.name in self.sums]
+        estimates = {
+            name: sums for name in names if (sums := with_probe_estimates(self.sums[name])) is not self.sums[name]
+        }
         return dataclasses.replace(self, sums=self.sums | estimates), bool(estimates)
 
     def check(self, model: nn.Module, wanted: Wanted) -> None:
@@ -82,7 +76,7 @@ class Statistics:
                 "config. Calibrate again."
             )
         for target, names in wanted.items():
-            for name, shape in statistic_shapes(target, names).items():
+            for name, shape in target.statistic_shapes(names).items():
                 value = self.sums.get(target.name, {}).get(name)
                 if value is None or value.shape != shape:
                     raise PruningError(

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..offloading.paging import release
+from ..record.history import KEY
 from ..runtime.running import input_device
 from ..support import internals
 from ..support.cache import digest
-from .record import KEY
 
 _SAMPLED_VALUES = 4096
 _VALUES_AT_ONCE = 1 << 20

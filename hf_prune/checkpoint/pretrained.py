@@ -18,11 +18,11 @@ from ..offloading.borrowing import take_over_offloaded
 from ..support.errors import PruningError
 from ..support.files import default_folder
 from ..support.internals import optional_file
-from .layout import check_depth
 from .shards import saved_shapes, weight_files
 
 #: A config may ask for this many times the stored values, so that a missing head is named as such.
 _SLACK = 2
+_MOST_LAYERS = 10_000
 #: The sizes in bytes that are worth it, and that malloc does not map by itself.
 _OWN_PAGES = (1 << 12, 1 << 25)
 _PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
@@ -103,6 +103,13 @@ class _Unread:
         if not _OWN_PAGES[0] <= values.nbytes <= _OWN_PAGES[1]:
             return values
         return torch.frombuffer(mmap.mmap(-1, values.nbytes), dtype=values.dtype).view(values.shape).copy_(values)
+
+
+def check_depth(config: transformers.PreTrainedConfig) -> None:
+    """Even without storage, a model takes time and memory to build for each layer."""
+    depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
+    if isinstance(depth, int) and depth > _MOST_LAYERS:
+        raise PruningError(f"The config asks for {depth:,} layers, over the limit of {_MOST_LAYERS:,}.")
 
 
 def _check_size(name: str, config: Any) -> None:

@@ -7,10 +7,10 @@ import os
 
 from ..checkpoint.fingerprints import fingerprint, matches
 from ..checkpoint.pretrained import load_config, load_processor
-from ..checkpoint.record import KEY
 from ..evaluation import Baseline
 from ..hub import write_card
 from ..offloading.borrowing import take_over_offloaded
+from ..record.history import record_of_config
 from ..support.errors import PruningError
 from . import options
 
@@ -24,15 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    evaluation, record = options.evaluation_from(args), getattr(load_config(args.model), KEY, {})
-    unpruned = args.unpruned or record.get("base_model")
+    evaluation, record = options.evaluation_from(args), record_of_config(load_config(args.model))
+    unpruned = args.unpruned or (record.base_model if record else None)
     if unpruned is None:
         raise PruningError(f"{args.model!r} does not name a Hub model that it was pruned from. Pass --unpruned.")
     if args.card and not (record and os.path.isdir(args.model)):
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
     processor = load_processor(args.model)
     model = options.load_on_device(unpruned, args.device, args.low_memory)
-    if args.unpruned is None and not matches(record.get("base_fingerprint", ""), fingerprint(model)):
+    if args.unpruned is None and record and not matches(record.base_fingerprint or "", fingerprint(model)):
         raise PruningError(
             f"The weights that were pruned are not those of {unpruned} now: they were trained, cast or configured "
             "first, or it has changed. Name the model to compare with, by --unpruned."

@@ -12,12 +12,13 @@ import transformers
 
 from ..api import apply_pruning
 from ..checkpoint.pretrained import load_model
-from ..checkpoint.record import read_record
+from ..config import Request
+from ..engine.preparing import requested_targets
 from ..evaluation import Baseline, Evaluation
 from ..hub import write_card
 from ..methods import IMPConfig
+from ..record.history import new_record, read_record
 from ..report import pruning_report
-from ..structures.find import find_targets
 from ..support.errors import PruningError
 from ..training import PruningCallback, control_ticket
 from .pretrained_run import run_sweep
@@ -53,7 +54,7 @@ def _build_model(description: Any, classes: int) -> Any:
 def check_targets(experiment: Experiment, splits: Splits) -> None:
     """Refuse a misspelt module now, and not after the runs before this one have trained."""
     if experiment.pruning:
-        find_targets(_build_model(experiment.model, splits.classes), experiment.pruning)
+        requested_targets(_build_model(experiment.model, splits.classes), Request.of(experiment.pruning))
 
 
 def _train(
@@ -88,7 +89,7 @@ def _result(trainer: Any, splits: Splits, curve: list[dict[str, Any]], start: fl
         "validation_accuracy": validation,
         "seconds": seconds,
         "report": report.to_dict(),
-        "gate_histogram": (read_record(trainer.model) or {}).get("gate_histogram"),
+        "gate_histogram": new_record(trainer.model).gate_histogram or None,
         "curve": [entry for entry in curve if "loss" in entry],
     }
 

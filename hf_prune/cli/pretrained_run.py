@@ -7,8 +7,8 @@ from typing import Any
 
 from ..api import apply_pruning
 from ..checkpoint.pretrained import load_processor
+from ..engine.sharing import calibrate_for_all
 from ..evaluation import Baseline, Sweep, sweep
-from ..evaluation.calibrating import calibrate_for_all
 from ..report import pruning_report
 from ..training import Teacher, heal
 from ..training.healing import check_in_memory

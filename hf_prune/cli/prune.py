@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..calibration.team import team_for
+from ..calibration.processes import process_group
 from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
-from ..engine.oneshot import OneShot
+from ..engine.job import PruningJob
 from ..evaluation import Baseline, Results
 from ..hub import write_card
 from ..hub.card import copy_card
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> None:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
         if healing:
             check_in_memory(model)
-        team = team_for(model, shared)
-        pruning = OneShot(model, config, read_calibration(calibration, args.local_data), processor, team)
+        team = process_group(model, shared)
+        pruning = PruningJob(model, config, read_calibration(calibration, args.local_data), processor, team)
         pruning.check_data()
         baseline = Baseline(model, evaluation, processor) if measures else None
         teacher = Teacher(model, healing.data, healing.config, processor, args.cache) if healing else None

@@ -1,37 +1,33 @@
 """Pruning that has begun and that training will finish: gates, IMP and gradual schedules."""
 
-import copy
+import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.layout import extend_layout
-from ..checkpoint.record import (
-    SCHEDULE_PREFIX,
-    new_record,
-    original_sizes,
-    read_record,
-    recorded_targets,
-    write_record,
-)
-from ..config import PruningConfig, method_of
+from ..allocation.plan import Plan
+from ..config import PruningConfig, Request
+from ..layouts.stored import update_stored_shapes
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..methods.during_training import TrainingConfig
 from ..offloading.borrowing import is_offloaded
+from ..record.history import SCHEDULE_PREFIX, Record, new_record, read_record
+from ..runtime.undo import undone_on_error
 from ..runtime.zeros import release_zeros
 from ..structures.base import Target
-from ..structures.find import find_targets
 from ..structures.gates import Gate, gates_of
-from ..structures.listed import members_of
+from ..structures.structure import recorded_targets
 from ..support.errors import PruningError
-from ..support.interrupts import uninterrupted
 from ..support.state import Field
-from .applying import apply_plan, check_layout, note_pruning
-from .planning import Budget, Plan, run_method
+from .budget import SparsityBudget
+from .commit import commit, start_record
+from .preparing import checked_budget, requested_targets
+from .scoring import make_scorer
+from .steps import with_step
 
 _PENDING = Field["Pending"]("pending")
 
@@ -40,33 +36,31 @@ def begin(model: nn.Module, config: TrainingConfig) -> None:
     """Check the config against the model, attach gates if it has them, and mark the model as unfinished."""
     if any(map(is_offloaded, model.modules())):
         raise PruningError("An offloaded model cannot be trained. Load it into memory, or use a one-shot method.")
-    targets = find_targets(model, config)
+    request = Request.of(config)
+    targets = requested_targets(model, request)
     if isinstance(config, GateConfig):  # a gate belongs to one tensor
-        targets = members_of(targets)
+        targets = [member for target in targets for member in target.members or [target]]
     # IMP stops at the floors, however many rounds are asked for, and a penalty has no budget to check.
-    clamp = isinstance(config, IMPConfig) or config.sparsity is None
-    check_layout(model, targets, Budget(targets, config, original_sizes(model, targets), clamp))
-    note_pruning(model, targets, config)
-    write_record(model, {**new_record(model), "pending": True})
-    if isinstance(config, GateConfig):
-        for target in targets:
-            Gate(target, 2.0 if config.keep_outputs else 1.0)
-        extend_layout(model)
-    Pending(model, config, targets)
+    checked_budget(model, targets, request, clamp=isinstance(config, IMPConfig) or config.sparsity is None)
+    record = dataclasses.replace(with_step(model, targets, request), pending=True)
+    with undone_on_error(model):
+        start_record(model, record)
+        if isinstance(config, GateConfig):
+            for target in targets:
+                Gate(target, 2.0 if config.keep_outputs else 1.0)
+            update_stored_shapes(model)
+        Pending(model, config, targets)
 
 
 def pending_of(model: nn.Module) -> "Pending | None":
     """The model's unfinished pruning. For a checkpoint from the middle of training, it is rebuilt from the record."""
-    record = read_record(model) or {}
-    if record.get("pending") and not _PENDING.get(model):
-        last = len(record["configs"]) - 1
-        targets = [target for target, row in recorded_targets(model) if row["step"] == last]
-        Pending(model, PruningConfig.from_dict(record["configs"][last]), targets)
+    if (record := read_record(model)) and record.pending and not _PENDING.get(model):
+        Pending(model, PruningConfig.from_dict(record.configs[-1]), recorded_targets(model, len(record.configs) - 1))
     return _PENDING.get(model)
 
 
 class Pending:
-    """Building one attaches it to the model."""
+    """The constructor attaches it to the model."""
 
     def __init__(self, model: nn.Module, config: Any, targets: Sequence[Target]) -> None:
         self.model, self.config, self.targets = model, config, list(targets)
@@ -83,16 +77,15 @@ class Pending:
             model.register_load_state_dict_pre_hook(_load_tensors),
         ]
 
-    def plan(self, sparsity: float) -> Plan:
-        """The lowest scores now, up to `sparsity` or the floors."""
-        config = copy.copy(self.config)
-        config.sparsity = sparsity
-        budget = Budget(self.targets, config, original_sizes(self.model, self.targets), clamp=True)
-        return budget.select(lambda target: run_method(method_of(config).score, target, {}, config))
+    def plan(self, sparsity: float) -> dict[str, Tensor]:
+        """What stays if the lowest scores go now, up to `sparsity` or the floors."""
+        goal, record = dataclasses.replace(Request.of(self.config).goal, sparsity=sparsity), new_record(self.model)
+        scorer = make_scorer(self.config, self.targets, record, {}, {}, spare_unseen=False)
+        return SparsityBudget(self.targets, goal, record, clamp=True).select(scorer, {})
 
-    def mask(self, plan: Plan) -> None:
+    def mask(self, keep: Mapping[str, Tensor]) -> None:
         for target in self.targets:
-            target.mask(plan[target.name])
+            target.mask(keep[target.name])
 
     def closed_score(self) -> float:
         return math.log(self.config.threshold / (1 - self.config.threshold))
@@ -106,15 +99,15 @@ class Pending:
             if target.name in gates:
                 alive &= gates[target.name].scores() >= self.closed_score()
             kept += int(alive.count_nonzero())
-        return 1 - kept / sum(original_sizes(self.model, self.targets).values())
+        record = new_record(self.model)
+        return 1 - kept / sum(target.original_size(record) for target in self.targets)
 
-    @uninterrupted()
     def finish(self) -> None:
         """Fold the gates, remove what is to go, and apply the layout."""
-        record, gates = new_record(self.model), list(gates_of(self.model))
+        record, gates, request = new_record(self.model), list(gates_of(self.model)), Request.of(self.config)
         if isinstance(self.config, GateConfig | GradualConfig):
             plan = self.plan(self.sparsity() if self.config.sparsity is None else self.config.sparsity)
-        elif self.config.one_width and any(getattr(target, "routed", False) for target in self.targets):
+        elif request.goal.grouping.one_width and any(len(target.part_sizes) > 1 for target in self.targets):
             plan = self.plan(self.sparsity())  # atoms that died on their own must not leave the widths uneven
         else:
             plan = {target.name: target.alive() for target in self.targets}
@@ -124,22 +117,22 @@ class Pending:
             )
         if gates:
             scores = torch.cat([gate.scores().flatten().cpu() for gate in gates])
-            record["gate_histogram"] = torch.histc(scores.sigmoid(), 100, 0, 1).long().tolist()
+            record.gate_histogram = torch.histc(scores.sigmoid(), 100, 0, 1).long().tolist()
             if scores.min() >= self.closed_score() and self.config.sparsity is None:
                 warn_and_note(record, self._why_none_closed(float(scores.min().sigmoid())))
-        for gate in gates:
-            gate.fold()
-        for hook in self._hooks:
-            hook.remove()
-        _PENDING.set(self.model, None)
-        del record["pending"]
-        write_record(self.model, record)
-        extend_layout(self.model)
-        if self.config.structure == "unit" and self.config.layout != "masked":
-            for target in self.targets:  # these zeros are about to leave
+
+        def detach() -> None:
+            for gate in gates:
+                gate.fold()
+            for hook in self._hooks:
+                hook.remove()
+            _PENDING.set(self.model, None)
+            update_stored_shapes(self.model)
+            for target in filter(request.layout.cuts, self.targets):  # these zeros are about to leave
                 for slot in target.slots():
                     release_zeros(slot.module, slot.attribute)
-        apply_plan(self.model, self.targets, plan, self.config.layout)
+
+        commit(self.model, dataclasses.replace(record, pending=False), self.targets, Plan(plan), request, detach)
 
     def _why_none_closed(self, lowest: float) -> str:
         if lowest == 0.5:
@@ -154,13 +147,13 @@ class Pending:
         return f"No gate closed: the lowest is {lowest:.2f}, not under {self.config.threshold}. {why}"
 
 
-def warn_and_note(record: dict[str, Any], message: str) -> None:
+def warn_and_note(record: Record, message: str) -> None:
     """Say it now, and in every later report."""
-    record["notes"].append(message)
+    record.add_notes(message)
     warnings.warn(message, stacklevel=3)
 
 
-def _check_driven(model: nn.Module, args: Any) -> None:
+def _check_driven(model: nn.Module, args: object) -> None:
     """Raise if the model has taken an optimizer step and nothing is pruning it."""
     pending = _PENDING.get(model)
     if not pending or pending.driven or not (model.training and torch.is_grad_enabled()):
@@ -177,12 +170,12 @@ def _check_driven(model: nn.Module, args: Any) -> None:
     pending._last_sum = total
 
 
-def _save_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+def _save_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
     if pending := _PENDING.get(model):
         state.update({prefix + SCHEDULE_PREFIX + name: tensor for name, tensor in pending.tensors.items()})
 
 
-def _load_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _load_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     if pending := _PENDING.get(model):
         pending.driven, pending._last_sum = False, None  # a resume may be another Trainer's
         for key in [key for key in state if key.startswith(prefix + SCHEDULE_PREFIX)]:

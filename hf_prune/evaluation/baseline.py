@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..calibration.batches import Batch, is_causal_lm, resolve_tokenizer
 from ..checkpoint.fingerprints import fingerprint, has_user_hooks, model_key
-from ..checkpoint.record import new_record
 from ..data.naming import name_data
+from ..record.history import new_record
 from ..report import pruning_report
 from ..runtime.lora import without_adapters
 from ..support.cache import Cache
@@ -111,7 +111,7 @@ class Baseline:
         self._generates = is_causal_lm(without_adapters(model)) and not self._labelled
         self._timed = self._timed_batch(model, chunks) if evaluation.speed else None
         self._fingerprint, self._hooked = fingerprint(model, bool(self._tasks)), has_user_hooks(model)
-        key, self._earlier_steps = model_key(model), len(new_record(without_adapters(model))["configs"])
+        key, self._earlier_steps = model_key(model), len(new_record(without_adapters(model)).configs)
         self._references = {name: Reference(model, ids, self.cache, key) for name, ids in chunks.items()}
         self._scores = [self._task_scores(run, model, key) for run in self._tasks]
         if self._labelled:

@@ -14,15 +14,16 @@ from transformers.utils import logging
 
 from ..api import apply_pruning
 from ..config import PruningConfig
+from ..engine.sharing import calibrate_for_all
 from ..methods import RandomConfig
-from ..report import kept_shares, pruning_report
+from ..report import pruning_report
+from ..structures.routed import kept_shares
 from ..support.checks import check_integer, check_number
 from ..support.errors import PruningError, suggest
 from ..support.files import staged
 from ..support.formats import write_versioned
 from ..support.tables import format_bytes, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
-from .calibrating import calibrate_for_all
 from .results import Metric, Results, Table
 from .sweep_plots import plot_sweep
 

@@ -16,14 +16,14 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from ..checkpoint.fingerprints import config_digest, fingerprint, matches, values_digest
-from ..checkpoint.record import KEY, TAGS, new_record, read_record
 from ..checkpoint.shards import weight_files
 from ..data.sources import is_hub_id
 from ..evaluation import plots
 from ..evaluation.results import RESULTS_NAME, Metric, Results
 from ..offloading.borrowing import take_over_offloaded
-from ..report import kept_shares
+from ..record.history import KEY, TAGS, new_record, read_record
 from ..runtime.lora import has_adapters
+from ..structures.routed import kept_shares
 from ..support.errors import PruningError
 from ..support.files import staged
 from .card_text import card_text
@@ -192,13 +192,13 @@ def _draw(model: PreTrainedModel, results: Results | None, folder: Path) -> Iter
     if kept := kept_shares(model):
         plots.plot_kept(kept, folder / experts)
         yield experts
-    if histogram := new_record(model).get("gate_histogram"):
+    if histogram := new_record(model).gate_histogram:
         plots.plot_gate_histograms({PLOTS[gates]: histogram}, folder / gates)
         yield gates
 
 
 def _update_metadata(card: ModelCard, model: PreTrainedModel, name: str, results: Results | None) -> None:
-    base, task = new_record(model).get("base_model"), head_of(model)[1]
+    base, task = new_record(model).base_model, head_of(model)[1]
     data, own = cast(ModelCardData, card.data), authors_metadata(card)
     data.tags = list(dict.fromkeys([*(data.tags or ()), *TAGS]))
     if "license" in own:

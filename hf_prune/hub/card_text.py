@@ -3,16 +3,15 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..checkpoint.fingerprints import matches
-from ..checkpoint.layout import read_layout
-from ..checkpoint.record import new_record
 from ..config import METHODS
 from ..evaluation.costs import sizes
 from ..evaluation.results import Results
+from ..layouts.stored import stored_shapes
+from ..record.history import JsonObject, Record, new_record
 from ..report import PruningReport, pruning_report
 from ..support.tables import format_bytes, markdown_table, markdown_text
 from .loading_snippet import loading_section
@@ -41,7 +40,7 @@ def card_text(
         "## Size and speed",
         markdown_table(*measured.cost_table()),
         markdown_text(measured.timing) if measured.timing else "Speed and peak memory were not measured.",
-        _RUNTIME if measured.timing and getattr(read_layout(model), "experts", None) else "",
+        _RUNTIME if measured.timing and getattr(stored_shapes(model), "experts", None) else "",
         "## How it was pruned",
         *_steps(record),
         *map(markdown_text, report.notes),
@@ -52,8 +51,8 @@ def card_text(
     return "\n\n".join(filter(None, parts))
 
 
-def _summary(model: PreTrainedModel, record: Mapping[str, Any], report: PruningReport, licence: str | None) -> str:
-    base = record.get("base_model")
+def _summary(model: PreTrainedModel, record: Record, report: PruningReport, licence: str | None) -> str:
+    base = record.base_model
     origin, terms = f"a model of the class `{type(model).__name__}`", "No licence is stated."
     if base:
         origin = f"[{markdown_text(base)}](https://huggingface.co/{base})"
@@ -73,7 +72,7 @@ def _warnings(model: PreTrainedModel, results: Results) -> Iterator[str]:
     """Every score that fell, the worst first. Then what was not measured."""
     metrics = results.metrics
     scores = [metric for metric in metrics if metric.kind != "text"]
-    origin = new_record(model).get("base_fingerprint")
+    origin = new_record(model).base_fingerprint
     if results.caveat:
         yield f"**{results.caveat}**"
     elif origin and results.baseline_model and not matches(origin, results.baseline_model):
@@ -111,17 +110,17 @@ def _quality(results: Results) -> Iterator[str]:
     yield f"Each interval is that of the change, paired on the same examples.{kl} Nothing else was measured."
 
 
-def _steps(record: Mapping[str, Any]) -> Iterator[str]:
-    data = {entry["step"]: entry for entry in record.get("calibration", [])}
-    for step, config in enumerate(record["configs"]):
+def _steps(record: Record) -> Iterator[str]:
+    data = {entry["step"]: entry for entry in record.calibration}
+    for step, config in enumerate(record.configs):
         method = METHODS.get(config["method"])  # one from another package may not be imported
         defaults = {field.name: field.default for field in dataclasses.fields(method.config_class)} if method else {}
         unchanged = {key for key in defaults if config.get(key) == defaults[key]} - _ALWAYS_SHOWN
-        if len(record["configs"]) > 1:
+        if len(record.configs) > 1:
             yield f"Step {step + 1}:"
         yield _settings({key: value for key, value in config.items() if key not in unchanged})
         yield _calibration(data[step]) if step in data else "No calibration data is recorded for it."
-        for healing in record.get("healing", []):
+        for healing in record.healing:
             if healing["step"] == step and healing["strength"]:
                 names = ", ".join(domain["name"] for domain in healing["held_out"])
                 yield f"Then it was healed on {markdown_text(names)}, with these settings:"
@@ -133,7 +132,7 @@ def _settings(values: Mapping[str, object]) -> str:
     return markdown_table(("setting", "value"), rows)
 
 
-def _calibration(entry: Mapping[str, Any]) -> str:
+def _calibration(entry: JsonObject) -> str:
     sources, total = entry["sources"], sum(source["weight"] for source in entry["sources"])
     names = [
         source["name"]

@@ -4,7 +4,7 @@ import json
 
 import transformers
 
-from ..checkpoint.layout import read_layout
+from ..layouts.stored import stored_shapes
 
 #: For each Auto class, its table of models and the Hub's name for the task.
 _HEADS = {
@@ -36,7 +36,7 @@ def loading_section(model: transformers.PreTrainedModel, name: str, processor: s
     auto, task = head_of(model)
     arguments = json.dumps(name) + (", trust_remote_code=True" if _is_remote(model) else "")
     lines = ["import hf_prune  # registers the loader"]
-    if read_layout(model) is not None:
+    if stored_shapes(model) is not None:
         needs = "This layout is compact. It needs hf_prune, and without it transformers raises an error."
     elif type(model).__module__.startswith("hf_prune."):
         needs = "This architecture is defined in hf_prune."

@@ -9,7 +9,7 @@ import functools
 from peft import LoraConfig, LoraModel
 from torch import nn
 
-from ..checkpoint.record import read_record
+from ..record.history import read_record
 from ..support.errors import PruningError
 
 #: Saved as `init_lora_weights`. peft ignores keys that it does not know, but it quotes this value in an error.

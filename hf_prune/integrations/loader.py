@@ -9,12 +9,14 @@ from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from ..checkpoint import bitmask
-from ..checkpoint.layout import NAME, CompactLayout, apply_layout, bitmask_conversions, check_depth, prepare_for_saving
-from ..checkpoint.record import read_record, stored_name, watch_state_loading
+from ..checkpoint.pretrained import check_depth
 from ..checkpoint.shards import saved_shapes
 from ..engine.pending import pending_of
-from ..engine.upkeep import restore_masks
+from ..engine.upkeep import restore_masks, watch_state_loading
+from ..layouts import bitmask
+from ..layouts.rebuilding import rebuild
+from ..layouts.stored import NAME, StoredShapes, bitmask_conversions, prepare_for_saving
+from ..record.history import read_record, stored_name
 from ..support import internals
 from ..support.errors import PruningError
 
@@ -77,7 +79,7 @@ class CompactLoader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Sequence[str]) -> None:
         read_record(model)  # it may be newer than the layout
-        apply_layout(model, self.quantization_config)
+        rebuild(model, self.quantization_config)
         self._conversions = bitmask_conversions(model)
         if files := options.get("checkpoint_files"):
             _check_tensors(model, files, self.quantization_config)
@@ -92,7 +94,7 @@ class CompactLoader(HfQuantizer):
         return model
 
 
-def _check_tensors(model: PreTrainedModel, files: Sequence[str], layout: CompactLayout) -> None:
+def _check_tensors(model: PreTrainedModel, files: Sequence[str], layout: StoredShapes) -> None:
     """Check the files' headers. For a quantizer transformers checks no shapes, and it knows nothing of bitmasks."""
     saved = {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in saved_shapes(files).items()}
     tied = {stored_name(model, a): stored_name(model, b) for a, b in model.all_tied_weights_keys.items()}

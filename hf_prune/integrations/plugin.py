@@ -8,15 +8,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.quantizers import register_quantization_config, register_quantizer
 
-from ..checkpoint.layout import NAME, CompactLayout
-from ..checkpoint.record import KEY, read_record
 from ..checkpoint.saving import save_whole
 from ..engine.upkeep import restore_masks
+from ..layouts.stored import NAME, StoredShapes
+from ..record.history import KEY, read_record
 from ..runtime.lora import has_adapters, mask_adapter
 from ..support import internals
 from .loader import CompactLoader, finish_loading
 
-register_quantization_config(NAME)(CompactLayout)
+register_quantization_config(NAME)(StoredShapes)
 register_quantizer(NAME)(CompactLoader)
 internals.wrap_end_of_loading(finish_loading)
 

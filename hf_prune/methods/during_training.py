@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..config import PruningConfig
+from ..layouts import layout_for
 from ..support.errors import PruningError
 
 
@@ -16,11 +17,14 @@ class TrainingConfig(PruningConfig):
         super().__post_init__()
         if self.refit:
             raise PruningError(f"{type(self).__name__} trains the weights, so it has no use for refit.")
-        if self.routing != "native":
+        if layout_for(self.layout, self.routing).needs_scores:
             raise PruningError(f'{type(self).__name__} has no routing="child". Prune in one shot, then train.')
 
+    def prunes_whole_experts(self) -> bool:
+        return False
+
     def default_scope(self) -> str:
-        return "layer" if self.structure == "unit" else "global"
+        return "layer" if self.has_groups else "global"
 
 
 def check_one_shot(config: PruningConfig) -> None:

@@ -1,12 +1,11 @@
 """Learned gates: each weight or unit is multiplied by sigmoid(s), and the loss pays for every open gate."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..config import register_method
-from ..structures.base import Target
+from ..structures.base import Target, TargetSums
 from ..structures.gates import gates_of
 from ..support.checks import check_fraction, check_number
 from ..support.errors import PruningError
@@ -59,5 +58,5 @@ class GateConfig(TrainingConfig):
 
 
 @register_method("gate", GateConfig)
-def score(target: Target, statistics: Mapping[str, Tensor], config: GateConfig) -> Tensor:
+def score(target: Target, statistics: TargetSums, config: GateConfig) -> Tensor:
     return next(gate for gate in gates_of(target.slots()[-1].module) if gate.target.name == target.name).scores()

@@ -4,13 +4,13 @@ The paper's score is mean(a^2) * w'Gw, with G the covariance of the gradient at 
 mean((dL/da)^2), one forward and one backward pass give it, with no matrix per expert.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..config import PruningConfig, register_method
-from ..structures.base import UnitTarget
+from ..structures.base import Target, TargetSums
 
 
 @dataclass(kw_only=True)
@@ -20,10 +20,10 @@ class HeaprConfig(PruningConfig):
     structures = ("unit",)
     statistics = ("activation", "gradient")
 
-    structure: str = "unit"
+    structure: str | Sequence[str] = "unit"
 
 
 @register_method("heapr", HeaprConfig)
-def score(target: UnitTarget, statistics: Mapping[str, Tensor], config: HeaprConfig) -> Tensor:
+def score(target: Target, statistics: TargetSums, config: HeaprConfig) -> Tensor:
     tokens = statistics["tokens"].clamp(min=1)
     return (statistics["activation"] / tokens) * (statistics["gradient"] / tokens)

@@ -50,8 +50,7 @@ class IMPConfig(TrainingConfig):
                 setattr(self, name, check_number(name, getattr(self, name)))
         if self.max_drop is not None:
             self.max_drop = check_number("max_drop", self.max_drop, 0)
-        if self.rewind is None:
-            self.rewind = "init" if self.rewind_threshold is None else "threshold"
+        self.fill_default("rewind", "init" if self.rewind_threshold is None else "threshold")
         if isinstance(self.rewind, str):
             check_choice("rewind, unless it is a step number,", self.rewind, ("init", "threshold", "lr"))
         else:
@@ -60,8 +59,11 @@ class IMPConfig(TrainingConfig):
             raise PruningError('rewind="threshold" and rewind_threshold go together.')
         if not isinstance(self.metric, str):
             raise PruningError(f"metric must be the name of an evaluation metric, not {self.metric!r}.")
-        if self.greater_is_better is None:
-            self.greater_is_better = not self.metric.endswith(("loss", "error"))
+
+    @property
+    def higher_is_better(self) -> bool:
+        is_error = self.metric.endswith(("loss", "error"))
+        return not is_error if self.greater_is_better is None else self.greater_is_better
 
     def _settle_rounds(self) -> None:
         if self.rounds is not None:
@@ -69,13 +71,10 @@ class IMPConfig(TrainingConfig):
         rate = _CLASSIC_RATE if self.rate is None else check_fraction("rate", self.rate)
         if rate == 0 or (self.sparsity is None and self.rounds is None):
             raise PruningError("IMPConfig needs a final sparsity or a number of rounds, and a rate above 0.")
-        if self.sparsity is None:
-            assert self.rounds is not None
-            self.sparsity = min(1 - (1 - rate) ** self.rounds, math.nextafter(1, 0))
-        needed = max(math.ceil(math.log1p(-self.sparsity) / math.log1p(-rate) - 1e-6), 1)
-        if self.rounds is None:
-            self.rounds = needed
-        elif self.rate is not None and self.rounds != needed:
+        self.fill_default("sparsity", min(1 - (1 - rate) ** (self.rounds or 0), math.nextafter(1, 0)))
+        needed = max(math.ceil(math.log1p(-(self.sparsity or 0)) / math.log1p(-rate) - 1e-6), 1)
+        self.fill_default("rounds", needed)
+        if self.rate is not None and self.rounds != needed:
             raise PruningError(f"At rate={rate}, sparsity={self.sparsity} takes {needed} rounds, not {self.rounds}.")
 
     def needs_sparsity(self) -> bool:

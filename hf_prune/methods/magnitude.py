@@ -1,14 +1,11 @@
 """Magnitude: small weights go first."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..config import PruningConfig, register_method
-from ..structures.base import UnitTarget
-from ..structures.weights import WeightTarget
+from ..structures.base import Target, TargetSums
 
 
 @dataclass(kw_only=True)
@@ -18,11 +15,9 @@ class MagnitudeConfig(PruningConfig):
     structures = ("weight", "N:M", "unit", "expert")
 
     def default_scope(self) -> str:
-        return "layer" if self.structure == "unit" else "global"
+        return "layer" if self.has_groups else "global"
 
 
 @register_method("magnitude", MagnitudeConfig)
-def score(target: UnitTarget | WeightTarget, statistics: Mapping[str, Tensor], config: PruningConfig) -> Tensor:
-    if isinstance(target, WeightTarget):
-        return target.weight.abs()
-    return target.incoming().abs().sum(1, dtype=torch.float32)
+def score(target: Target, statistics: TargetSums, config: PruningConfig) -> Tensor:
+    return target.magnitudes()

@@ -1,13 +1,12 @@
 """Random scores: the control that any method must beat."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..config import PruningConfig, register_method
-from ..structures.base import Target
+from ..structures.base import Target, TargetSums
 
 
 @dataclass(kw_only=True)
@@ -18,5 +17,5 @@ class RandomConfig(PruningConfig):
 
 
 @register_method("random", RandomConfig)
-def score(target: Target, statistics: Mapping[str, Tensor], config: RandomConfig) -> Tensor:
+def score(target: Target, statistics: TargetSums, config: RandomConfig) -> Tensor:
     return torch.rand(target.shape)

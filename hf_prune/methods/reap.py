@@ -1,12 +1,12 @@
 """REAP (Lasby et al., arXiv 2510.13999): router-weighted expert activation pruning."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..config import PruningConfig, register_method
-from ..structures.base import Target
+from ..structures.base import Target, TargetSums
 
 
 @dataclass(kw_only=True)
@@ -16,9 +16,9 @@ class ReapConfig(PruningConfig):
     structures = ("expert",)
     statistics = ("routed_norm",)
 
-    structure: str = "expert"
+    structure: str | Sequence[str] = "expert"
 
 
 @register_method("reap", ReapConfig)
-def score(target: Target, statistics: Mapping[str, Tensor], config: ReapConfig) -> Tensor:
+def score(target: Target, statistics: TargetSums, config: ReapConfig) -> Tensor:
     return statistics["routed_norm"] / statistics["tokens"].clamp(min=1)

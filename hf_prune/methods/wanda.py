@@ -1,14 +1,12 @@
 """Wanda (Sun et al., arXiv 2306.11695): a weight's size times the size of its input."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..config import PruningConfig, register_method
-from ..structures.base import UnitTarget
-from ..structures.weights import WeightTarget
+from ..structures.base import Target, TargetSums
 
 
 @dataclass(kw_only=True)
@@ -22,12 +20,11 @@ class WandaConfig(PruningConfig):
 
 
 @register_method("wanda", WandaConfig)
-def score(target: UnitTarget | WeightTarget, statistics: Mapping[str, Tensor], config: WandaConfig) -> Tensor:
+def score(target: Target, statistics: TargetSums, config: WandaConfig) -> Tensor:
     norms = statistics["activation"].sqrt()
-    if isinstance(target, UnitTarget):
-        return target.outgoing().float().norm(dim=1) * norms
-    scores = target.weight.abs() * norms[:, None]
-    if config.scope == "global" or config.pattern:
+    has_rows = len(target.shape) > 1
+    scores = target.output_norms() * (norms[:, None] if has_rows else norms)
+    if not has_rows or config.scope == "global" or config.pattern:
         return scores
     # One threshold on each weight's rank in its row takes the same share of every row.
     ranks = torch.arange(scores.shape[-1], dtype=scores.dtype, device=scores.device).expand_as(scores)

@@ -1,7 +1,7 @@
-"""A target: one part of a model that is scored and pruned."""
+"""A target: one part of a model, such as an MLP, whose items are scored and pruned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..offloading.paging import stored_like
+from ..record.history import Record
 from ..runtime.zeros import keep_zeros
+
+#: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
+KL = "kl_"
+GRADIENT_STATISTICS = frozenset(prefix + name for prefix in ("", KL) for name in ("gradient", "fisher"))
+STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_activation", "routed_norm", "routed_tokens"}
+#: One target's sums over the calibration tokens, by the statistic's name.
+TargetSums = Mapping[str, Tensor]
 
 
 @dataclass
@@ -47,10 +56,8 @@ class Slot:
         return getattr(self.module, self.attribute)
 
 
-class Target(ABC):
-    """Scores and keep-masks have the target's `shape`."""
-
-    kind: ClassVar[str]
+class Candidate:
+    """A part that a structure found. One that is not a `Target` has a `refusal`."""
 
     def __init__(self, name: str, modules: list[str], *, default: bool = True, refusal: str | None = None) -> None:
         self.name = name
@@ -60,6 +67,19 @@ class Target(ABC):
         self.default = default
         #: Why it cannot be pruned, if it cannot.
         self.refusal = refusal
+        #: The targets inside this one that can be named on their own, as the MLPs in a list of experts can.
+        self.members: Sequence[Target] = ()
+
+
+class Target(Candidate, ABC):
+    """Scores and keep-masks have the target's `shape`, with a value for each item: a weight, a unit or an expert."""
+
+    #: The name of its structure.
+    kind: ClassVar[str]
+    #: The statistics that `harm` reads.
+    harm_statistics: ClassVar[tuple[str, ...]] = ("fisher",)
+    #: The dtype that its sums are added up in.
+    sum_dtype: ClassVar[torch.dtype] = torch.float32
 
     @property
     @abstractmethod
@@ -69,73 +89,101 @@ class Target(ABC):
     def size(self) -> int:
         return torch.Size(self.shape).numel()
 
+    @property
+    @abstractmethod
+    def part_sizes(self) -> list[int]:
+        """The number of items in each part that gets tokens of its own, such as an expert."""
+
     @abstractmethod
     def slots(self) -> list[Slot]:
-        """The tensors that pruning changes."""
+        """The tensors that pruning changes. The one that reads the items is last."""
 
     @abstractmethod
     def alive(self) -> Tensor:
-        """Which weights or units have not been zeroed."""
+        """Which items have not been zeroed."""
+
+    def original_size(self, record: Record) -> int:
+        """The size that its sparsity counts from."""
+        history = record.history_of(self.name)
+        return history.size if history else self.size
+
+    def why_final(self) -> str | None:
+        """Why it cannot be pruned again, if it cannot."""
+        return None
+
+    def kept_widths(self) -> list[int] | None:
+        """For the report: how many items each expert still has."""
+        return None
 
     @abstractmethod
-    def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
-        """Spread a keep-mask over the parameters. Each mask broadcasts, and the weights that read a unit are last."""
+    def magnitudes(self) -> Tensor:
+        """For each item, the absolute sum of the weights that compute it."""
 
-    def gated(self, values: Tensor) -> tuple[Slot, Tensor]:
-        """The parameter that gates multiply, and a value for each weight or unit spread over it."""
-        return self.masks(values)[-1]
+    @abstractmethod
+    def output_norms(self) -> Tensor:
+        """For each item, the norm of the weights that read it."""
+
+    def harm(self, sums: TargetSums) -> Tensor:
+        """For each item, an estimate of how far removing it moves the model's predictions. It is Fisher's score."""
+        return sums["fisher"]
 
     @abstractmethod
     def watch(self, observer: Observer) -> AbstractContextManager[None]:
         """Within this context, the observer sees every call."""
+
+    @abstractmethod
+    def statistic_shapes(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """The shape of "tokens", which is always counted, and of each named statistic."""
+
+    @abstractmethod
+    def add_inputs(self, sums: dict[str, Tensor], seen: Observation) -> None:
+        """Add one call to those of the sums that need no gradient."""
+
+    @abstractmethod
+    def add_gradient(self, sums: dict[str, Tensor], where: slice, inputs: Callable[[], Tensor], g: Tensor) -> None:
+        """Add one call's arranged gradient to "gradient" and "fisher", where they are among the sums."""
+
+    def finish_sums(self, sums: dict[str, Tensor]) -> None:
+        """Complete the sums, in place, after the last call."""
+
+    def also_measured(self, model: nn.Module) -> dict["Target", tuple[str, ...]]:
+        """What `calibrate` adds to a pass with gradients, so that its result serves other methods too."""
+        return {}
+
+    def refit_source(self) -> "Target | None":
+        """The target whose "covariance" a refit of this one needs, if it can be refitted."""
+        return None
+
+    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
+        """New values for the last slot, in which the kept items stand in for the others."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
+        """Spread a keep-mask over the slots. Each mask broadcasts to its tensor."""
+
+    def assign(self, values: Tensor) -> None:
+        """Give the last slot new values, from a tensor that is arranged as the scores are."""
+        slot, spread = self.masks(values)[-1]
+        old = slot.tensor.data
+        slot.tensor.data = stored_like(old, old.new_empty(old.shape).copy_(spread))
+
+    def to_matrices(self, tensor: Tensor) -> Tensor:
+        """Arrange a tensor that has a value for each item as the scores are."""
+        return tensor
+
+    def gated(self, values: Tensor) -> tuple[Slot, Tensor]:
+        """The parameter that gates multiply, and a value for each item spread over it."""
+        return self.masks(values)[-1]
 
     @torch.no_grad()
     def mask(self, keep: Tensor) -> None:
         """Zero what is not kept, and keep it zero in later training."""
         for slot, mask in self.masks(keep):
             slot.tensor.masked_fill_(~mask.to(slot.tensor.device), 0)
-            keep_zeros(slot.module, slot.attribute, mask if self.kind == "unit" else None)
+            keep_zeros(slot.module, slot.attribute, mask)
 
-
-class UnitTarget(Target):
-    """The hidden units of a layer of experts, numbered expert after expert. A dense layer is one expert."""
-
-    kind = "unit"
-    default_group_size: ClassVar[int] = 1
-    #: Whether these are the atoms of routed experts.
-    routed: ClassVar[bool] = False
-    #: Whether they are of a transformer's MLP or experts, rather than filters or units found by tracing.
-    in_transformer = True
-
-    @property
-    @abstractmethod
-    def widths(self) -> list[int]:
-        """The number of units in each expert."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(self.widths),)
-
-    @abstractmethod
-    def incoming(self) -> Tensor:
-        """The weights that compute each unit: [units, n]."""
-
-    @abstractmethod
-    def outgoing(self) -> Tensor:
-        """The weights that read each unit: [units, m]."""
-
-    @abstractmethod
-    def compact(self, model: nn.Module, keep: Tensor) -> None:
-        """Take the units that are not kept out of the model."""
-
-    def narrow(self, model: nn.Module, keep: Tensor) -> None:
-        """The same, for a mask that keeps one width, in the stock modules."""
-        self.compact(model, keep)
-
-    @abstractmethod
-    def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
-        """Each coupled tensor, and the dimension and size that it would have with `width` units in every expert."""
-
-    def alive(self) -> Tensor:
-        read = self.outgoing().abs().amax(1) > 0
-        return read if read.all() else read | (self.incoming().abs().amax(1) > 0)
+    def hold_zeros(self) -> None:
+        """Keep the items that are zero now at zero in later training."""
+        if not (alive := self.alive()).all():
+            self.mask(alive)

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.nn import functional
 
 from . import layers
+from .base import Candidate
 from .dense import DenseUnits
 
 _ELEMENTWISE_MODULES = (
@@ -35,10 +35,10 @@ class _Tracer(fx.Tracer):
         return isinstance(m, layers.LAYERS) or hasattr(m, "get_base_layer") or super().is_leaf_module(m, "")
 
 
-def find_chains(name: str, module: nn.Module) -> Iterator[DenseUnits]:
+def find_chains(name: str, module: nn.Module) -> Iterator[Candidate]:
     """Yield a target, usable or refused, for each layer in the largest parts of the module that can be traced."""
     if isinstance(module, layers.LAYERS):
-        yield _refused(name, module, "the module around it cannot be traced, so what reads its outputs is unknown")
+        yield _refused(name, "the module around it cannot be traced, so what reads its outputs is unknown")
         return
     if not any(isinstance(child, layers.LAYERS) for child in module.modules()):
         return
@@ -54,8 +54,8 @@ def find_chains(name: str, module: nn.Module) -> Iterator[DenseUnits]:
     yield from _Graph(name, module, graph).targets()
 
 
-def _refused(name: str, layer: nn.Module, reason: str) -> DenseUnits:
-    return DenseUnits(name, {name: layer}, (name, layer), default=False, refusal=reason)
+def _refused(name: str, reason: str) -> Candidate:
+    return Candidate(name, [name], default=False, refusal=reason)
 
 
 class _Graph:
@@ -65,15 +65,15 @@ class _Graph:
         self.calls = [node for node in graph.nodes if node.op == "call_module"]
         self.read_directly = {str(node.target).rpartition(".")[0] for node in graph.nodes if node.op == "get_attr"}
 
-    def _named(self, node: fx.Node) -> tuple[str, Any]:
+    def _named(self, node: fx.Node) -> tuple[str, nn.Module | None]:
         module = self.modules.get(str(node.target)) if node.op == "call_module" else None
         return f"{self.prefix}.{node.target}".lstrip("."), module
 
-    def targets(self) -> Iterator[DenseUnits]:
+    def targets(self) -> Iterator[Candidate]:
         for node in {call.target: call for call in self.calls}.values():
             if isinstance(self._named(node)[1], layers.LAYERS):
                 found = self._follow(node)
-                yield _refused(*self._named(node), found) if isinstance(found, str) else found
+                yield _refused(self._named(node)[0], found) if isinstance(found, str) else found
 
     def _problem(self, node: fx.Node) -> str | None:
         name, module = self._named(node)
@@ -84,9 +84,10 @@ class _Graph:
     def _follow(self, node: fx.Node) -> DenseUnits | str:
         """Follow a layer's outputs to their one consumer, or say what is in the way."""
         name, producer = self._named(node)
+        assert producer is not None
         spatial = isinstance(producer, layers.CONVOLUTIONS)
         norms: dict[str, nn.Module] = {}
-        units = producer.weight.shape[layers.out_dim(producer)]
+        units = layers.outputs(producer)
         problem = self._problem(node)
         while not problem:
             users = [user for user in node.users if not _reads_batch_size(user)]

@@ -6,7 +6,6 @@ What follows from the number of experts is found by doubling that number in a mo
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +13,8 @@ from transformers import PreTrainedModel
 
 from ..runtime.stock import is_stock
 from ..support.errors import PruningError
-from . import layers, portable
-from .routers import block_name
-from .whole import WholeExperts
+from . import layers, stock_config
+from .routers import Routing, block_name
 
 _WAY_OUT = 'exclude_modules can spare it, and structure="unit" leaves routers alone'
 
@@ -25,7 +23,7 @@ _WAY_OUT = 'exclude_modules can spare it, and structure="unit" leaves routers al
 class _Coupling:
     """What changes with the number of experts in one layer."""
 
-    path: portable.Path
+    path: stock_config.Path
     #: The number of experts that the config gives.
     count: int
     #: For each tensor, the dimension that runs over the experts. Entries for other things come after theirs.
@@ -35,41 +33,41 @@ class _Coupling:
 
 
 class ExpertCounts:
-    """Building one refuses targets whose experts cannot be removed."""
+    """Cuts experts from the named layers. The constructor refuses layers whose experts cannot be removed."""
 
-    def __init__(self, model: Any, targets: Sequence[WholeExperts]) -> None:
+    def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
         self.model = model
         self.couplings: dict[str, _Coupling] = {}
-        base = portable.blank(model, {}) if isinstance(model, PreTrainedModel) else None
+        base = stock_config.meta_model(model, {}) if isinstance(model, PreTrainedModel) else None
         if base is None:
             raise PruningError('Whole experts can go only from a model that its config builds. Use structure="unit".')
-        for target in targets:
-            name = target.atoms.name
-            if target.atoms.is_compact:
+        for name in names:
+            if not is_stock(model.get_submodule(name)):
                 raise PruningError(f"{name} is compact. Remove whole experts first, and atoms after them.")
             count = len(base.get_submodule(name).down_proj)
-            for path in sorted(portable.paths(model.config, count), key=lambda path: "expert" not in str(path)):
-                if name not in self.couplings and (trial := portable.blank(model, {path: 2 * count})) is not None:
+            for path in sorted(stock_config.paths(model.config, count), key=lambda path: "expert" not in str(path)):
+                if name not in self.couplings and (trial := stock_config.meta_model(model, {path: 2 * count})):
                     self.couplings |= _compare(base, trial, path, count)
-            if problem := self._problem(target):
+            if problem := self._problem(name):
                 raise PruningError(f"Cannot remove whole experts from {name}: {problem}. {_WAY_OUT}.")
 
-    def _problem(self, target: WholeExperts) -> str | None:
-        name = target.atoms.name
+    def _problem(self, name: str) -> str | None:
         if name not in self.couplings:
             return "no key of the config sets their number and nothing else"
-        if all(tensor.startswith(f"{name}.") for tensor in self.couplings[name].dims) or not target.routing.top_k:
+        has_router = any(not tensor.startswith(f"{name}.") for tensor in self.couplings[name].dims)
+        if not (has_router and Routing(self.model, name).top_k):
             return "their router was not found beside them"
         if any(not t.is_floating_point() and t.ndim > 1 for t in self.model.get_submodule(block_name(name)).buffers()):
             return "a fixed table routes tokens to them"
         return None
 
-    def describe(self, counts: Mapping[str, int]) -> dict[portable.Path, int] | None:
+    def config_changes(self, counts: Mapping[str, int]) -> stock_config.ConfigChanges | None:
         """The config changes that give the named layers these counts and leave the others theirs, if there are any."""
-        changes: dict[portable.Path, int] = {}
+        changes: stock_config.ConfigChanges = {}
         for name, coupling in self.couplings.items():
-            count = counts.get(name, self.model.get_submodule(name).num_experts)
-            if changes.setdefault(coupling.path, count) != count:
+            count = counts.get(name, coupling.count)
+            is_as_configured = self.model.get_submodule(name).num_experts == coupling.count
+            if not is_as_configured or changes.setdefault(coupling.path, count) != count:
                 return None
         return changes
 
@@ -96,14 +94,14 @@ class ExpertCounts:
                 setattr(module.config, key, experts.num_experts)
 
 
-def _compare(base: nn.Module, trial: Any, path: portable.Path, count: int) -> dict[str, _Coupling]:
+def _compare(base: nn.Module, trial: nn.Module, path: stock_config.Path, count: int) -> dict[str, _Coupling]:
     """The couplings of the layers that `path` sizes. None, if it changes anything but their blocks' experts."""
     before, after = _tensor_shapes(base), _tensor_shapes(trial)
     if before.keys() != after.keys():
         return {}
     growth = {key: [new - old for old, new in zip(before[key], after[key], strict=True)] for key in before}
     dims = {key: steps.index(count) if count in steps else None for key, steps in growth.items() if any(steps)}
-    counters, couplings = portable.changed_counters(base, trial), {}
+    counters, couplings = stock_config.changed_counters(base, trial), {}
     for name, module in base.named_modules():
         if is_stock(module) and dims.get(f"{name}.down_proj") == 0:
             block = f"{block_name(name)}."

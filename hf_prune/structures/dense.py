@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import layers
-from .base import Observation, Observer, Slot, UnitTarget
+from .base import Observation, Observer, Slot, Target, TargetSums
+from .refit import fit_rows
+from .units import UnitTarget
 from .weights import WeightTarget
 
 _PER_OUTPUT = ("weight", "bias", "running_mean", "running_var")
@@ -28,25 +29,41 @@ class DenseUnits(UnitTarget):
         consumer: tuple[str, nn.Module],
         norms: Mapping[str, nn.Module] | None = None,
         stacked: int = 1,
-        **options: Any,
+        *,
+        default: bool = True,
+        refusal: str | None = None,
     ) -> None:
-        super().__init__(name, [name, *producers], **options)
-        self.producers: dict[str, Any] = dict(producers)
+        super().__init__(name, [name, *producers], default=default, refusal=refusal)
+        self.producers = dict(producers)
         self.norms = dict(norms or {})
-        self.stacked, self.in_transformer = stacked, name not in producers  # a traced layer is named for itself
+        self.stacked = stacked
+        #: Whether these are an MLP's units. Filters and units that tracing found are named for their producer.
+        self.is_mlp = name not in producers
         self.consumer = WeightTarget(*consumer)
 
     @property
     def widths(self) -> list[int]:
         producer = next(iter(self.producers.values()))
-        return [producer.weight.shape[layers.out_dim(producer)] // self.stacked]
+        return [layers.outputs(producer) // self.stacked]
 
     def incoming(self) -> Tensor:
-        weights = [layers.to_matrices(layer, layer.weight.detach())[0] for layer in self.producers.values()]
+        weights = [WeightTarget("", layer).weight[0] for layer in self.producers.values()]
         return torch.cat([block for weight in weights for block in weight.chunk(self.stacked)], dim=1)
 
     def outgoing(self) -> Tensor:
         return self.consumer.weight[0].T.reshape(self.size, -1)
+
+    def harm(self, sums: TargetSums) -> Tensor:
+        return super().harm(sums) if self.is_mlp else sums["kl_fisher"]
+
+    def refit_source(self) -> Target:
+        return self.consumer
+
+    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
+        old, rows = self.consumer.slot.tensor, self.consumer.weight[0].T.clone()
+        kept_inputs = keep.to(old.device).repeat_interleave(len(rows) // len(keep))
+        fit_rows(rows, sums["covariance"][0].to(old.device), kept_inputs, int(sums["tokens"][0]), self.is_mlp)
+        return old.new_empty(old.shape).copy_(self.consumer.from_matrices(rows.T[None]))
 
     def _cuts(self, keep: Tensor) -> Iterator[tuple[Slot, int, Tensor]]:
         """Each coupled tensor, the dimension that runs over the units, and the keep-mask along it."""
@@ -73,15 +90,15 @@ class DenseUnits(UnitTarget):
             if not slot.attribute.startswith("running")
         ]
 
-    def compact(self, model: nn.Module, keep: Tensor) -> None:
-        old_width = self.size
-        for slot, dim, along in list(self._cuts(keep)):
+    def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
+        old_width, cuts = self.size, list(self._cuts(keep))
+        for slot, dim, along in cuts:
             kept = slot.tensor.detach().index_select(dim, along.nonzero()[:, 0].to(slot.tensor.device))
             layers.resize(slot.module, {slot.attribute: kept})
         self._note_width(model, old_width)
+        return [slot for slot, _, _ in cuts]
 
-    def widen(self, model: nn.Module, width: int) -> None:
-        """Add units of zeros after the present ones."""
+    def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
         old_width, consumer = self.size, self.consumer.slot
         for slot, dim, size in list(self.cut_shapes(width)):
             blocks = slot.tensor.detach().movedim(dim, -1).unflatten(-1, (1 if slot == consumer else self.stacked, -1))

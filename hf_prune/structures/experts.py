@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,20 @@ from torch import Tensor, nn
 
 from ..offloading.borrowing import carry_placement
 from ..offloading.paging import stored_like
+from ..record.history import Record
 from ..runtime import stock
 from ..runtime.experts import CompactExperts, looped, unsupported_layout
 from ..runtime.zeros import carry_zeros, release_zeros
 from ..support import internals
+from ..support.errors import PruningError
 from . import layers
-from .base import Observation, Observer, Slot, UnitTarget
+from .base import Observation, Observer, Slot, Target, TargetSums
+from .refit import fit_rows
+from .units import Grouping, UnitTarget
+from .whole_target import WholeExperts
+
+#: The stock experts' `grouped_mm` needs rows of a multiple of 16 bytes, also after a cast to bf16.
+_ALIGNMENT = 8
 
 
 class ExpertAtoms(UnitTarget):
@@ -47,6 +56,37 @@ class ExpertAtoms(UnitTarget):
     def slots(self) -> list[Slot]:
         up = "gate_up_proj" if self.is_compact else self.flags.up_name
         return [Slot(self.module, name) for name in (up, *[f"{up}_bias"] * self.flags.has_bias, "down_proj")]
+
+    def original_size(self, record: Record) -> int:
+        return record.original_experts(self.name, self.widths)[1]
+
+    def why_final(self) -> str | None:
+        if self.is_compact and self.module.child_routing:
+            return "it has child routing, which depends on the order of its atoms. Start from the original model"
+        return None
+
+    def group_size(self, grouping: Grouping) -> int:
+        size = super().group_size(grouping)
+        return math.lcm(size, _ALIGNMENT) if grouping.one_width else size
+
+    def whole_experts(self, model: nn.Module) -> WholeExperts:
+        return WholeExperts(model, self)
+
+    def statistic_shapes(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """An atom's row of "covariance" is with the atoms of its own expert."""
+        shapes = super().statistic_shapes(set(names) - {"covariance"})
+        return shapes | {"covariance": (self.size, max(self.widths))} if "covariance" in names else shapes
+
+    def refit_source(self) -> Target | None:
+        """The covariances of experts wider than the hidden size would outweigh them, and need more tokens."""
+        return self if max(self.widths) <= self.slots()[-1].tensor.numel() // self.size else None
+
+    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
+        rows = self.outgoing().clone()
+        tensors = (rows, sums["covariance"].to(rows.device), keep.to(rows.device), sums["tokens"])
+        for expert, covariance, kept, tokens in zip(*(tensor.split(self.widths) for tensor in tensors), strict=True):
+            fit_rows(expert, covariance[:, : len(expert)], kept, int(tokens[0]), has_outliers=True)
+        return rows if self.is_compact else self._stacked(self.slots()[-1], rows)
 
     def _dim(self, slot: Slot) -> int:
         """The dimension of a tensor that runs over the atoms."""
@@ -83,10 +123,6 @@ class ExpertAtoms(UnitTarget):
     def outgoing(self) -> Tensor:
         return self._rows(self.slots()[-1])
 
-    def with_outgoing(self, rows: Tensor) -> Tensor:
-        """The `down_proj` that has these rows as its `outgoing()`."""
-        return rows if self.is_compact else self._stacked(self.slots()[-1], rows)
-
     def _spread(self, slot: Slot, values: Tensor) -> tuple[Slot, Tensor]:
         if slot.attribute != "down_proj" and self.flags.has_gate:
             values = values[self._places(slot).flatten().argsort() // 2]
@@ -104,7 +140,7 @@ class ExpertAtoms(UnitTarget):
         for slot in self.slots():
             yield slot, self._dim(slot), slot.tensor.shape[self._dim(slot)] * width // self.widths[0]
 
-    def compact(self, model: nn.Module, keep: Tensor, scores: Tensor | None = None) -> None:
+    def compact(self, model: nn.Module, keep: Tensor, scores: Tensor | None = None) -> list[Slot]:
         """With `scores`, each expert's atoms are stored best first."""
         kept: Sequence[Tensor] = keep.cpu().nonzero()[:, 0].split([int(part.sum()) for part in keep.split(self.widths)])
         if scores is not None:
@@ -114,6 +150,7 @@ class ExpertAtoms(UnitTarget):
             places = self._places(slot)
             tensors.append(self._take(slot, torch.cat([places[atoms].T.flatten() for atoms in kept])))
         self._replace(model, tensors, [len(atoms) for atoms in kept])
+        return []
 
     def reserve(self, model: nn.Module, widths: Sequence[int]) -> None:
         """Put compact experts of these widths in the model, for a checkpoint to fill."""
@@ -164,16 +201,21 @@ class ExpertAtoms(UnitTarget):
         stack = rows.unflatten(0, (len(self.widths), -1))
         return stack if self._dim(slot) < 2 else torch.stack([matrix.T.contiguous() for matrix in stack])
 
-    def widen(self, model: nn.Module, blank: nn.Module) -> None:
-        """Move the atoms into `blank`, wider stock experts with no storage, and fill the rest with zeros."""
-        slots, widths, wide = self.slots(), self.widths, ExpertAtoms(self.name, blank)
+    def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
+        """Move the atoms into the stock model's experts, and fill the rest with zeros."""
+        if not self.is_compact and self.widths[0] == width:
+            return
+        if stock_model is None:
+            raise PruningError("Only a transformers model has a config to build its stock experts from.")
+        empty = stock_model.get_submodule(self.name)
+        slots, widths, wide = self.slots(), self.widths, ExpertAtoms(self.name, empty)
         used = torch.cat([torch.arange(full) < width for full, width in zip(wide.widths, widths, strict=True)])
         for old, new in zip(slots, wide.slots(), strict=True):
             values, places = self._take(old, self._places(old)), wide._places(new)
             rows = values.new_zeros(places.numel(), *values.shape[1:])
             rows[places[used].flatten()] = values
-            setattr(blank, new.attribute, nn.Parameter(wide._stacked(new, rows)))
-        self.module = blank
+            setattr(empty, new.attribute, nn.Parameter(wide._stacked(new, rows)))
+        self.module = empty
         self._take_over(model, slots)
 
     @contextlib.contextmanager

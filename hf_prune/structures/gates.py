@@ -14,7 +14,6 @@ from ..runtime.stock import GATE_SUFFIX
 from ..support.shadows import allow_shadows, shadows_of
 from ..support.state import Field
 from .base import Target
-from .weights import WeightTarget
 
 _GATES = Field[list["Gate"]]("gates")
 
@@ -50,7 +49,9 @@ class Gate:
         self.slot = target.slots()[-1]
         self.name = self.slot.attribute + GATE_SUFFIX
         module, weight = self.slot.module, self.slot.tensor
-        shape = weight.shape if isinstance(target, WeightTarget) else target.shape
+        #: Whether each weight has a gate of its own, in the weight's own arrangement.
+        self.is_per_weight = len(target.shape) > 1
+        shape = weight.shape if self.is_per_weight else target.shape
         module.register_parameter(self.name, nn.Parameter(weight.new_zeros(shape, dtype=torch.float32)))
         _GATES.set(module, [*(_GATES.get(module) or ()), self])
         allow_shadows(module)
@@ -66,13 +67,13 @@ class Gate:
     def scores(self) -> Tensor:
         """The scores, in the target's shape."""
         scores = self.parameter.detach()
-        return self.target.to_matrices(scores) if isinstance(self.target, WeightTarget) else scores
+        return self.target.to_matrices(scores)
 
     def _gated_weight(self, module: nn.Module) -> Tensor:
         if self.slot.attribute in dict(module.named_parameters(recurse=False)):
             self._unshadow(module)  # Ctrl-C may have left one
         weight, scores = getattr(module, self.slot.attribute), getattr(module, self.name)
-        if isinstance(self.target, WeightTarget):
+        if self.is_per_weight:
             return _GatedWeight.apply(weight, scores, self.gain)
         return (weight * self.target.gated(self.gain * scores.sigmoid())[1]).to(weight.dtype)
 
@@ -87,7 +88,7 @@ class Gate:
         """Multiply the gates into the weights, and take them off the module."""
         module = self.slot.module
         gated = self._gated_weight(module)
-        self.slot.tensor.copy_(gated)
+        self.slot.tensor.data = gated.to(self.slot.tensor.dtype).contiguous()
         for hook in self._hooks:
             hook.remove()
         delattr(module, self.name)

@@ -1,7 +1,7 @@
 """Linear layers, GPT-2's Conv1D and convolutions, seen alike as stacks of [out, in] matrices."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from ..runtime.zeros import carry_zeros
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (nn.Linear, Conv1D, *CONVOLUTIONS)
+Layer: TypeAlias = nn.Linear | Conv1D | nn.Conv1d | nn.Conv2d | nn.Conv3d
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
+def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, but with peft's adapters left out and their base layers under their own names."""
     if hasattr(model, "get_base_layer"):
         model = model.get_base_layer()  # type: ignore[operator]
@@ -31,6 +32,10 @@ def out_dim(layer: nn.Module) -> int:
     return int(isinstance(layer, Conv1D))
 
 
+def outputs(layer: Layer) -> int:
+    return layer.weight.shape[out_dim(layer)]
+
+
 def in_dim(layer: nn.Module) -> int:
     return 1 - out_dim(layer)
 
@@ -42,7 +47,7 @@ def to_matrices(layer: nn.Module, tensor: Tensor) -> Tensor:
     return (tensor.T if isinstance(layer, Conv1D) else tensor)[None]
 
 
-def from_matrices(layer: Any, matrices: Tensor) -> Tensor:
+def from_matrices(layer: Layer, matrices: Tensor) -> Tensor:
     return matrices[0].T if isinstance(layer, Conv1D) else matrices.reshape(layer.weight.shape)
 
 
@@ -74,7 +79,7 @@ def replace_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     carry_zeros(module, module)
 
 
-def resize(module: Any, tensors: Mapping[str, Tensor]) -> None:
+def resize(module: Layer, tensors: Mapping[str, Tensor]) -> None:
     """Give a layer or a batch norm tensors of other sizes."""
     replace_tensors(module, tensors)
     if isinstance(module, BATCH_NORMS):

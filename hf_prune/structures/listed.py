@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .base import Observation, Observer, Slot, UnitTarget
+from ..record.history import Record
+from .base import Observation, Observer, Slot
 from .dense import DenseUnits
+from .units import UnitTarget
 
 
 class ListedExperts(UnitTarget):
@@ -19,6 +20,7 @@ class ListedExperts(UnitTarget):
 
     default_group_size = 64
     routed = True
+    members: Sequence[DenseUnits]
 
     def __init__(self, name: str, module: nn.Module, members: Sequence[DenseUnits]) -> None:
         super().__init__(name, [name], refusal=next(filter(None, (member.refusal for member in members)), None))
@@ -27,6 +29,9 @@ class ListedExperts(UnitTarget):
     @property
     def widths(self) -> list[int]:
         return [member.size for member in self.members]
+
+    def original_size(self, record: Record) -> int:
+        return record.original_experts(self.name, self.widths)[1]
 
     def incoming(self) -> Tensor:
         return torch.cat([member.incoming() for member in self.members])
@@ -47,9 +52,12 @@ class ListedExperts(UnitTarget):
         for member in self.members:
             yield from member.cut_shapes(width)
 
-    def compact(self, model: nn.Module, keep: Tensor) -> None:
-        for member, part in self._split(keep):
-            member.compact(model, part)
+    def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
+        return [slot for member, part in self._split(keep) for slot in member.compact(model, part)]
+
+    def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
+        for member in self.members:
+            member.widen(model, width, stock_model)
 
     @contextlib.contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
@@ -61,8 +69,3 @@ class ListedExperts(UnitTarget):
             for member, span in zip(self.members, spans, strict=True):
                 stack.enter_context(member.watch(functools.partial(observe, slice(*span))))
             yield
-
-
-def members_of(targets: Sequence[Any]) -> list[Any]:
-    """The targets, with each list of experts replaced by its MLPs."""
-    return [part for target in targets for part in getattr(target, "members", [target])]

@@ -1,12 +1,12 @@
 """Finding the MLPs of transformer blocks, by the names that transformers gives their layers."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
 from . import layers
 from .dense import DenseUnits
+from .parts import Modules, is_library_code
 
 #: The layers that produce the hidden units, and the layer that consumes them.
 _MLPS = (
@@ -28,12 +28,15 @@ _MLPS = (
 _FUSED_GATES = ("gate_up_proj", "input_linear")
 
 
-def find_mlps(modules: Mapping[str, Any]) -> Iterator[DenseUnits]:
-    """Yield a target for each module that holds the layers of an MLP."""
+def find_mlps(modules: Modules) -> Iterator[DenseUnits]:
+    """Yield a target for each module that holds the layers of an MLP.
+
+    transformers is consistent in its names. Other code is left to tracing, for there `fc1` and `fc2` prove nothing.
+    """
     for name in modules:
         for producer_names, consumer_name in _MLPS:
             paths = [f"{name}.{child}".lstrip(".") for child in (*producer_names, consumer_name)]
-            if all(_is_linear(modules.get(path)) for path in paths):
+            if all(_is_linear(modules.get(path)) for path in paths) and is_library_code(name, modules):
                 producers, consumer = {path: modules[path] for path in paths[:-1]}, (paths[-1], modules[paths[-1]])
                 target = DenseUnits(name, producers, consumer, stacked=2 if producer_names[0] in _FUSED_GATES else 1)
                 target.modules.append(paths[-1])
@@ -48,8 +51,8 @@ def _is_linear(module: nn.Module | None) -> bool:
 
 def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
     """Look for anything between the layers that ties the units together or has a value for each."""
-    consumer: Any = target.consumer.slot.module
-    if consumer.weight.ndim != 2:
+    consumer = target.consumer.slot.module
+    if target.consumer.slot.tensor.ndim != 2:
         return "its layers are quantized. Prune the plain model, then quantize"
     hidden, width = target.consumer.shape[1:]
     if target.size != width:
@@ -58,7 +61,7 @@ def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
     for name, module in layers.walk(owner):
         if module in own or "attn" in name or "attention" in name:
             continue
-        shapes: list[Any] = [tensor.shape for tensor in module.parameters(recurse=False)]
+        shapes: list[Sequence[int]] = [tensor.shape for tensor in module.parameters(recurse=False)]
         shapes.append(getattr(module, "normalized_shape", ()))
         if width != hidden and any(width in shape for shape in shapes) and not _is_linear(module):
             return f"{name or 'it'} ({type(module).__name__}) also spans its {width} hidden units"

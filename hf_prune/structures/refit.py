@@ -1,15 +1,9 @@
 """Least squares: letting the units that stay stand in for those that go."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..support.errors import PruningError
-from .base import Target, UnitTarget
-from .dense import DenseUnits
-from .experts import ExpertAtoms
 
 _DAMPING = 0.01
 #: A fit is held back as if this many further tokens for each unit had shown no unit to say anything of another.
@@ -29,37 +23,17 @@ def damped_cholesky(covariance: Tensor, damping: float) -> Tensor:
     raise PruningError("The covariance of a layer's inputs cannot be factored. Its statistics are damaged.")
 
 
-def refit_input(target: Target) -> Target | None:
-    """The target whose "covariance" the units' refit needs, if they can be refitted."""
-    if isinstance(target, ExpertAtoms):
-        # The covariances of wider experts outweigh the experts, and take more tokens than calibration gives them.
-        return target if max(target.widths) <= target.slots()[-1].tensor.numel() // target.size else None
-    return target.consumer if isinstance(target, DenseUnits) else None
+def fit_rows(rows: Tensor, covariance: Tensor, kept: Tensor, tokens: int, has_outliers: bool) -> None:
+    """Replace each removed input by its best linear guess from the kept ones, whose rows of weights change in place.
 
-
-def refitted_weights(target: Any, statistics: Mapping[str, Tensor], keep: Tensor) -> Tensor:
-    """The tensor that reads the units, with each removed one replaced by its best linear guess from the kept ones."""
-    old = target.slots()[-1].tensor
-    covariance, keep = statistics["covariance"].to(old.device), keep.to(old.device)
-    if isinstance(target, DenseUnits):
-        rows = target.consumer.weight[0].T.clone()
-        _fit(rows, covariance[0], keep.repeat_interleave(len(rows) // len(keep)), statistics["tokens"], target)
-        return old.new_empty(old.shape).copy_(target.consumer.from_matrices(rows.T[None]))
-    rows = target.outgoing().clone()
-    experts = (tensor.split(target.widths) for tensor in (rows, covariance, keep, statistics["tokens"]))
-    for part, gram, kept, tokens in zip(*experts, strict=True):
-        _fit(part, gram[:, : len(part)], kept, tokens, target)
-    return target.with_outgoing(rows)
-
-
-def _fit(rows: Tensor, covariance: Tensor, kept: Tensor, tokens: Tensor, target: UnitTarget) -> None:
-    """Add to the kept inputs' rows of weights, in place, what stands in for the others. Zeros stay."""
+    Zeros stay. With `has_outliers`, a few inputs may be huge, as in a transformer, so the median sets the scale.
+    """
     energies = covariance.diagonal()[kept]
     if kept.all() or not energies.any():
         return
     among_kept, old = covariance[kept], rows[kept].float()
-    shortage = len(rows) / int(tokens[0])  # with few tokens for each input, the fit is mostly noise
-    if target.in_transformer:  # a few units have huge activations, so the median sets the scale
+    shortage = len(rows) / tokens  # with few tokens for each input, the fit is mostly noise
+    if has_outliers:
         damping = max(_PRIOR_TOKENS * shortage, _DAMPING) * float(energies[energies > 0].median() / energies.mean())
     else:
         damping = _DAMPING * max(10 * shortage, 1)

@@ -1,17 +1,11 @@
 """What the modules beside a layer of experts say about its routing."""
 
 import re
-from typing import Any
 
 from torch import nn
-
-from ..runtime.routes import ChildRouting
-from ..support.errors import PruningError
-from .experts import ExpertAtoms
+from transformers import PreTrainedModel
 
 _TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
-#: These rank their choices, and take their number from `top_k` at each call.
-_CHILD_ROUTERS = ("GraniteMoeTopKRouter", "LagunaTopKRouter", "Qwen3MoeTopKRouter")
 
 
 def block_name(experts_name: str) -> str:
@@ -21,9 +15,9 @@ def block_name(experts_name: str) -> str:
 class Routing:
     """The routing of the layer of experts at `name`."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: nn.Module, name: str) -> None:
         self.model = model
-        self.modules: list[Any] = list(model.get_submodule(block_name(name)).modules())
+        self.modules = list(model.get_submodule(block_name(name)).modules())
 
     def _setting(self, *keys: str) -> int | None:
         values = (vars(module).get(key) for key in keys for module in self.modules)
@@ -37,7 +31,7 @@ class Routing:
                 return child_routing.top_k
             if named := re.search(r"Top(\d)Router", type(module).__name__):
                 return int(named[1])
-        config = self.model.config.get_text_config() if hasattr(self.model, "base_model_prefix") else None
+        config = self.model.config.get_text_config() if isinstance(self.model, PreTrainedModel) else None
         configured = (getattr(config, key, None) for key in _TOP_K_KEYS[1:])
         return self._setting(*_TOP_K_KEYS) or next((value for value in configured if type(value) is int), None)
 
@@ -57,21 +51,7 @@ class Routing:
         return self.groups * max(2, -(-(self.top_k or 1) // min(chosen_groups, self.groups)))
 
     @property
-    def child_router(self) -> Any:
-        return next((module for module in self.modules if type(module).__name__ in _CHILD_ROUTERS), None)
-
-
-def check_child_routing(model: nn.Module, target: Any) -> None:
-    if not isinstance(target, ExpertAtoms) or Routing(model, target.name).child_router is None:
-        raise PruningError(
-            f'routing="child" exists for the experts of GraniteMoe, Laguna and Qwen3-MoE, not for {target.name}.'
-        )
-    if target.is_compact:
-        raise PruningError(f'routing="child" needs stock experts, and {target.name} is compact already.')
-
-
-def route_to_children(model: nn.Module, target: ExpertAtoms, group_size: int, full_width: int) -> None:
-    """Turn on child routing for compact experts whose atoms are stored best first."""
-    router = Routing(model, target.name).child_router
-    routing = ChildRouting(router.top_k, group_size, full_width, getattr(router, "norm_topk_prob", True))
-    target.module.child_routing, router.top_k = routing, routing.candidates(target.widths)
+    def atoms_per_token(self) -> int | None:
+        """How many atoms a token uses, if that does not depend on the widths of its experts."""
+        routings = (getattr(module, "child_routing", None) for module in self.modules)
+        return next((routing.top_k * routing.full_width for routing in routings if routing), None)

@@ -12,7 +12,8 @@ from .files import staged
 #: What is written wherever it is enough, so that older releases go on reading it.
 FORMAT_VERSION = 1
 #: Adds experts in other layouts than the default one, whole experts, and child routing.
-NEWEST_FORMAT = 2
+EXPERT_COUNTS_FORMAT = 2
+NEWEST_FORMAT = EXPERT_COUNTS_FORMAT
 
 
 def check_format_version(saved: Mapping[str, object], what: str) -> None:

@@ -11,10 +11,10 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_utils import HubStrategy
 
 from ..api import finalize_pruning
-from ..checkpoint.record import RESUMED_AFTER_FINISH, TAGS, read_record
 from ..engine.pending import pending_of
-from ..engine.upkeep import restore_masks
+from ..engine.upkeep import RESUMED_AFTER_FINISH, restore_masks
 from ..methods import GateConfig, GradualConfig, IMPConfig
+from ..record.history import TAGS, read_record
 from ..report import pruning_report
 from ..runtime.lora import has_adapters, without_adapters
 from ..runtime.zeros import rezero

@@ -1,16 +1,18 @@
 """The controls that a lottery ticket must beat."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..api import Model
-from ..checkpoint.record import new_record, recorded_targets, write_record
 from ..engine.pending import pending_of
 from ..engine.upkeep import restore_masks
+from ..record.history import new_record, write_record
 from ..runtime.experts import CompactExperts
+from ..structures.structure import recorded_targets
 from ..support import internals
 from ..support.checks import check_choice
 from ..support.errors import PruningError
@@ -29,7 +31,7 @@ def control_ticket(ticket: Model, control: str, seed: int = 0) -> Model:
     if pending_of(ticket) or not recorded_targets(ticket):
         raise PruningError("A control needs a pruned, finalised model.")
     model = copy.deepcopy(ticket)
-    masks = [(target, target.alive()) for target, _ in recorded_targets(model)]
+    masks = [(target, target.alive()) for target in recorded_targets(model)]
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         _reinitialise(model)
@@ -39,9 +41,8 @@ def control_ticket(ticket: Model, control: str, seed: int = 0) -> Model:
         for slot, mask in target.masks(keep):
             slot.tensor.data.masked_fill_(~mask, 0)
     restore_masks(model)
-    record = new_record(model)
-    record.pop("rounds", None)
-    write_record(model, {**record, "notes": [f"This is the {control!r} control of a ticket."]})
+    notes = [f"This is the {control!r} control of a ticket."]
+    write_record(model, dataclasses.replace(new_record(model), rounds=[], notes=notes))
     return model
 
 

@@ -14,15 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 from ..api import Model
 from ..checkpoint.pretrained import load_model
-from ..checkpoint.record import new_record, own_config, read_record, write_record
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
 from ..offloading.borrowing import was_offloaded
+from ..record.history import new_record, own_config, read_record, write_record
 from ..runtime.lora import has_adapters
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
 from ..structures import layers
-from ..structures.candidates import inner_layers
+from ..structures.weights import inner_layers
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
@@ -82,7 +82,7 @@ def check_in_memory(model: nn.Module) -> None:
 def _adaptable_layers(model: nn.Module) -> list[str]:
     if not isinstance(model, PreTrainedModel) or has_adapters(model):
         raise PruningError(f"Healing needs a transformers model without adapters, not this {type(model).__name__}.")
-    if (record := read_record(model)) is None or record.get("pending"):
+    if (record := read_record(model)) is None or record.pending:
         raise PruningError("Healing needs a model whose pruning is finished. Pass that first, and the teacher second.")
     check_in_memory(model)
     names = [
@@ -153,13 +153,12 @@ def _note(
     samples = sum(len(batch.indices) for batch in teacher.training)
     tokens = sum(batch.tokens for batch in teacher.training)
     domains = [{"name": name, "before": old, "after": new} for name, old, new in zip(names, before, after, strict=True)]
-    entry = {"step": len(record["configs"]) - 1, "samples": samples, "tokens": tokens, "strength": strength}
-    record.setdefault("healing", []).append({**entry, "config": dataclasses.asdict(config), "held_out": domains})
-    notes = record.setdefault("notes", [])
+    entry = {"step": len(record.configs) - 1, "samples": samples, "tokens": tokens, "strength": strength}
+    record.healing.append({**entry, "config": dataclasses.asdict(config), "held_out": domains})
     if strength:
         changes = "; ".join(f"{row['name']} {row['before']:.3f} to {row['after']:.3f}" for row in domains)
         amount = f"{tokens:,} tokens" if tokens else f"{samples:,} samples"
-        notes.append(f"It was healed by distillation on {amount}. KL on samples held out of those: {changes}.")
+        record.add_notes(f"It was healed by distillation on {amount}. KL on samples held out of those: {changes}.")
     else:
         warn_and_note(record, "Healing made held-out samples worse, and was left out. More data may help.")
     write_record(model, record)

@@ -1,5 +1,6 @@
 """Rounds of iterative magnitude pruning within one Trainer run."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,9 +8,9 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel, TrainerControl
 
-from ..checkpoint.record import new_record, stored_tensors, write_record
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
+from ..record.history import new_record, stored_tensors, write_record
 from ..support.errors import PruningError, suggest
 from ..support.files import save_tensors
 from .schedule import Schedule
@@ -122,7 +123,7 @@ class IMPSchedule(Schedule):
             return f"missed prune_threshold={config.prune_threshold}", False
         if config.max_drop is not None and memory["results"]:
             dense = self._metric(memory["results"][0]["metrics"])
-            if not self._meets(value, dense - config.max_drop if config.greater_is_better else dense + config.max_drop):
+            if not self._meets(value, dense - config.max_drop if config.higher_is_better else dense + config.max_drop):
                 return f"fell more than max_drop={config.max_drop} from the dense round's {dense:.4g}", reached
         return None, reached
 
@@ -133,7 +134,7 @@ class IMPSchedule(Schedule):
         return metrics[name]
 
     def _meets(self, value: float, threshold: float) -> bool:
-        return value >= threshold if self.config.greater_is_better else value <= threshold
+        return value >= threshold if self.config.higher_is_better else value <= threshold
 
     def _end_round(self, metrics: dict[str, float], failure: str | None, control: TrainerControl) -> None:
         memory, number = self.memory, self.memory["round"]
@@ -170,7 +171,7 @@ class IMPSchedule(Schedule):
         """Leave the last good ticket, trained: a failed round, or one cut short, is undone."""
         memory, model = self.memory, self.pending.model
         self.scheduler.lr_lambdas = self.curves
-        record = {**new_record(model), "rounds": memory["results"]}
+        record = dataclasses.replace(new_record(model), rounds=memory["results"])
         passed = [result for result in memory["results"] if result["passed"]]
         loaded_best = self.args.load_best_model_at_end and self.state.best_model_checkpoint
         if passed and not (memory["stopped"] == "done" and loaded_best):

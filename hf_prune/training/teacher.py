@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..calibration.batches import Batch, Inputs, load_batches, make_batches
+from ..calibration.batches import Batch, Inputs, Sampling, load_batches, make_batches
 from ..calibration.objective import add_decoder_inputs, check_loss
 from ..calibration.statistics import as_statistics
 from ..checkpoint.fingerprints import model_key
-from ..config import PruningConfig
 from ..data.naming import name_data
 from ..data.sources import DEFAULT_MIX, unexpanded_mix
 from ..runtime.running import measuring
@@ -145,13 +144,8 @@ def _domains(
     sources = unexpanded_mix(data)
     total = sum(source.weight for source in sources)
     for source in sources:
-        draw = PruningConfig(
-            sparsity=0,
-            seed=config.seed + 1,  # other text than calibration draws by default
-            calibration_samples=max(round(config.samples * source.weight / total), 2),
-            calibration_length=config.length,
-            calibration_batch_size=1,
-        )
+        samples = max(round(config.samples * source.weight / total), 2)
+        draw = Sampling(samples, config.length, batch_size=1, seed=config.seed + 1)  # other text than calibration's
         batches = load_batches(model, draw, data if source.data is data else source, tokenizer)
         yield name_data(source)[0]["name"], [batch.inputs for batch in batches]
 

@@ -16,8 +16,7 @@ from hf_prune import (
     calibrate,
     pruning_report,
 )
-from hf_prune.calibration import blockwise, objective
-from hf_prune.engine import oneshot
+from hf_prune.calibration import blockwise, objective, source
 from hf_prune.evaluation import Reference
 from hf_prune.offloading.paging import on_disk
 from tests import tiny
@@ -100,7 +99,7 @@ def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_lef
 
 def test_covariances_taken_by_block_as_on_an_accelerator_are_the_same(monkeypatch):
     expected = calibrate(tiny.build("laguna"), FISHER, tiny.token_ids())
-    monkeypatch.setattr(oneshot, "_on_accelerator", lambda model: True)
+    monkeypatch.setattr(source, "_on_accelerator", lambda model: True)
     assert_close(expected, calibrate(tiny.build("laguna"), FISHER, tiny.token_ids()))
 
 

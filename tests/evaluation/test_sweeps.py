@@ -6,8 +6,8 @@ import pytest
 from hf_prune import FisherConfig, HeaprConfig, PruningError, WandaConfig, apply_pruning
 from hf_prune.calibration import collect
 from hf_prune.cli.main import main
+from hf_prune.engine.sharing import calibrate_for_all
 from hf_prune.evaluation import Evaluation, Reference, sweep
-from hf_prune.evaluation.calibrating import calibrate_for_all
 from hf_prune.support.cache import Cache
 from tests import tiny
 

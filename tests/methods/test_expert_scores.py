@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from hf_prune import FisherConfig, HeaprConfig, apply_pruning, calibrate, pruning_report
 from hf_prune.methods import fisher, heapr
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from tests import tiny
 
 
@@ -78,6 +78,23 @@ def test_the_statistics_are_their_sums_and_the_lowest_atoms_go(family):
     apply_pruning(model, config, statistics)
     gone = torch.cat([~layer.alive() for layer in routed_layers(model)])
     assert torch.equal(gone, scores <= scores.kthvalue(len(scores) // 8).values)
+
+
+@pytest.mark.parametrize("family", tiny.MOES)
+def test_the_default_score_is_its_documented_formula(family):
+    model, ids, config = tiny.build(family), tiny.token_ids(), FisherConfig(sparsity=0.25, group_size=4)
+    statistics, layers = calibrate(model, config, ids), {layer.name: layer for layer in routed_layers(model)}
+    energies, reach = {name: [] for name in layers}, dict.fromkeys(layers, 0)
+    for (name, expert), module, x, _, weights in routed(model, ids, backward=False):
+        outputs = (weights * atoms(module, expert, x))[:, :, None] * module.down_proj[expert].T
+        energies[name].append(outputs.square().sum((0, 2)))
+        reach[name] += weights.square().sum() * module.down_proj[expert].square().sum()
+    for name, layer in layers.items():
+        sensitivity, first_order = statistics[name]["kl_gradient"].sum() / reach[name], statistics[name]["kl_fisher"]
+        seen = torch.stack(energies[name]) * sensitivity + 0.2 * first_order.view(4, 24)
+        depth = int(name.split(".")[2])
+        expected = (seen + 0.5 * seen.median(1, keepdim=True).values) * (1 + 2 / 2**depth if depth else 30)
+        torch.testing.assert_close(fisher.score(layer, statistics[name], config), expected.flatten(), rtol=1e-4, atol=0)
 
 
 def test_the_first_layers_experts_are_the_last_to_go():

@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_prune import FisherConfig, GradualConfig, PruningError, RandomConfig, apply_pruning, calibrate, pruning_report
-from hf_prune.engine.applying import apply_child_routing
+from hf_prune.allocation.plan import Plan
+from hf_prune.layouts.children import ChildRouted, router_of
 from hf_prune.methods import fisher
 from hf_prune.runtime.routes import ChildRouting
-from hf_prune.structures.candidates import routed_layers
-from hf_prune.structures.routers import Routing
+from hf_prune.structures.routed import routed_layers
+from hf_prune.structures.units import Grouping
 from tests import families, tiny
 from tests.family_survey import assert_reloads
 from tests.methods.test_expert_scores import atoms
@@ -33,10 +34,11 @@ def test_with_nothing_pruned_it_equals_the_original(family, changes):
     model = families.build(family, **changes)
     expected, layers = tiny.logits(model), routed_layers(model)
     scores = {layer.name: torch.rand(layer.size) for layer in layers}
-    apply_child_routing(model, layers, {name: score >= 0 for name, score in scores.items()}, scores, 5)
+    plan = Plan({name: score >= 0 for name, score in scores.items()}, scores)
+    ChildRouted("compact").commit(model, layers, plan, Grouping(5))
     torch.testing.assert_close(tiny.logits(model), expected)
     for layer in layers:  # also if it has more candidates than it needs
-        Routing(model, layer.name).child_router.top_k = families.EXPERTS
+        router_of(model, layer.name).top_k = families.EXPERTS
     torch.testing.assert_close(tiny.logits(model), expected)
 
 
@@ -50,7 +52,7 @@ def routed(router, x):
 def test_a_token_takes_the_best_children_of_its_best_experts(family, changes):
     original, model = families.build(family, **changes), families.build(family, **changes)
     stock = routed_layers(original)[-1]
-    router, native = Routing(model, stock.name).child_router, Routing(original, stock.name).child_router
+    router, native = router_of(model, stock.name), router_of(original, stock.name)
     for layer in (router, native) if family == "laguna" else ():
         layer.e_score_correction_bias.data = torch.linspace(0, 0.2, families.EXPERTS)
     statistics = calibrate(model, CHILDREN, tiny.token_ids())

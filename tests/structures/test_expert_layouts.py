@@ -24,7 +24,7 @@ from hf_prune import (
     pruning_report,
 )
 from hf_prune.runtime.running import measuring
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from tests import families, tiny
 from tests.family_survey import assert_reloads
 from tests.training import trainers

@@ -20,9 +20,9 @@ from hf_prune import (
     calibrate,
     pruning_report,
 )
-from hf_prune.allocation.selection import removable_groups, select_experts
+from hf_prune.allocation.selection import removable_groups, select_units
 from hf_prune.methods import reap
-from hf_prune.structures.candidates import routed_layers
+from hf_prune.structures.routed import routed_layers
 from tests import families, tiny
 from tests.family_survey import assert_reloads, assert_same_choices
 from tests.methods.test_expert_scores import atoms, routed
@@ -86,7 +86,9 @@ def test_the_pruned_model_is_the_original_with_those_experts_never_chosen(family
 def test_every_routing_group_loses_its_worst_and_as_many_as_the_others(groups, size, layers, count, ties):
     torch.manual_seed(count)
     scores = [torch.randint(2 if ties else 1000, (groups * size,)).float() for _ in range(layers)]
-    masks = select_experts(scores, [removable_groups(groups * size, groups, 2 * groups)] * layers, count)
+    masks = select_units(
+        scores, [removable_groups(groups * size, groups, 2 * groups)] * layers, count, lanes=[groups] * layers
+    )
     assert abs(sum(int((~mask).sum()) for mask in masks) - min(count, layers * groups * (size - 2))) <= groups / 2
     for layer, mask in zip(scores, masks, strict=True):
         runs, kept = layer.view(groups, -1), mask.view(groups, -1)

@@ -4,30 +4,32 @@ import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from .support.checks import Settings, check_choice, check_fraction, check_integer, check_type
-from .support.errors import PruningError
-from .support.formats import read_versioned, write_versioned
+from ..layouts import default_layout, layout_for
+from ..record.history import JsonObject
+from ..structures.base import STATISTICS, Target, TargetSums
+from ..structures.structure import STRUCTURES, Structure
+from ..support.checks import check_choice, check_fraction, check_integer, check_type
+from ..support.errors import PruningError
+from ..support.formats import read_versioned, write_versioned
+from .defaults import DerivedDefaults
 
 CONFIG_NAME = "pruning_config.json"
-#: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
-KL = "kl_"
-GRADIENT_STATISTICS = frozenset(prefix + name for prefix in ("", KL) for name in ("gradient", "fisher"))
-STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_activation", "routed_norm", "routed_tokens"}
 
 
 @dataclass(kw_only=True)
-class PruningConfig(Settings):
+class PruningConfig(DerivedDefaults):
     """What to remove, and how to store the rest. Each method subclasses this.
 
     Args:
         sparsity: Fraction of the targets to remove, in [0, 1). N:M implies it.
-        structure: "weight", an N:M pattern such as "2:4" (N kept), "unit" or "expert".
+        structure: "weight", an N:M pattern such as "2:4" (N kept), "unit" or "expert". A list of those that
+            change shapes shares one budget, and `sparsity` is then a share of their parameters.
         group_size: Units go in groups of this many. Default: 64 in experts, else 1.
         min_units: Each expert or layer keeps at least this many units. Default: one group.
         scope: "global" ranking, or the same share of each "layer".
@@ -50,7 +52,7 @@ class PruningConfig(Settings):
     statistics: ClassVar[tuple[str, ...]] = ()
 
     sparsity: float | None = None
-    structure: str = "weight"
+    structure: str | Sequence[str] = "weight"
     group_size: int | None = None
     min_units: int | None = None
     scope: str | None = None
@@ -67,65 +69,77 @@ class PruningConfig(Settings):
     calibration_batch_size: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check_structure()
         if self.sparsity is not None or self.needs_sparsity():
             self.sparsity = check_fraction("sparsity", self.sparsity)
-        if self.layout is None:
-            self.layout = "compact" if self.is_structured else "masked"
-        check_choice("layout", self.layout, ("compact", "portable", "masked"))
-        if self.scope is None:
-            self.scope = (
-                "layer" if self.one_width or self.pattern or self.structure == "expert" else self.default_scope()
-            )
-        check_choice("scope", self.scope, ("global", "layer"))
-        self._check_layout()
-        for name in ("group_size", "min_units", "calibration_batch_size"):
+        if self.pattern:
+            self._check_pattern(*self.pattern)
+        for name in ("group_size", "min_units", "calibration_batch_size", "calibration_samples"):
             if getattr(self, name) is not None:
                 setattr(self, name, check_integer(name, getattr(self, name), 1))
-        if self.calibration_samples is None:
-            self.calibration_samples = self.default_samples()
-        for name, minimum in (("seed", 0), ("calibration_samples", 1), ("calibration_length", 2)):
-            setattr(self, name, check_integer(name, getattr(self, name), minimum))
-        if self.structure != "unit" and ((self.group_size or 1) > 1 or self.min_units):
+        self.seed = check_integer("seed", self.seed, 0)
+        self.calibration_length = check_integer("calibration_length", self.calibration_length, 2)
+        self.fill_default("calibration_samples", self.default_samples())
+        if not self.has_groups and ((self.group_size or 1) > 1 or self.min_units):
             raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_type(field.name, getattr(self, field.name), bool)
+        self._check_layout()
         self.target_modules = _check_patterns("target_modules", self.target_modules)
         self.exclude_modules = _check_patterns("exclude_modules", self.exclude_modules)
 
     def _check_structure(self) -> None:
-        pattern = self.pattern
-        check_choice(f"{type(self).__name__}'s structure", "N:M" if pattern else self.structure, self.structures)
-        if self.structure == "N:M" or (pattern and not 0 < pattern[0] < pattern[1]):
-            raise PruningError(f'N:M keeps N of every M weights, with 0 < N < M, as in "2:4". Got {self.structure!r}.')
-        if pattern:
-            implied = 1 - pattern[0] / pattern[1]
-            if self.sparsity is not None and abs(check_fraction("sparsity", self.sparsity) - implied) > 5e-3:
-                raise PruningError(f"{self.structure} removes {implied:.4g} of the weights, not {self.sparsity}.")
-            self.sparsity = implied
+        if isinstance(self.structure, list | tuple) and self.structure:
+            names = list(dict.fromkeys(map(str, self.structure)))
+            self.structure = names if len(names) > 1 else names[0]
+        like = [name for name, structure in STRUCTURES.items() if structure.scored_like in self.structures]
+        for name in self.structure if isinstance(self.structure, list) and self.structure else [self.structure]:
+            check_choice(
+                f"{type(self).__name__}'s structure", "N:M" if self.pattern else name, [*self.structures, *like]
+            )
+            if name == "N:M" or (self.pattern and not 0 < self.pattern[0] < self.pattern[1]):
+                raise PruningError(f'N:M keeps N of every M weights, with 0 < N < M, as in "2:4". Got {name!r}.')
+        if isinstance(self.structure, list) and not self.changes_shapes:
+            raise PruningError(f"Single weights cannot share a budget with other structures, as in {self.structure}.")
+        if method_solves(type(self)) and self.changes_shapes:
+            raise PruningError(f"{type(self).__name__} returns weights, so it cannot prune {self.structure!r}.")
+
+    def _check_pattern(self, kept: int, run: int) -> None:
+        implied = 1 - kept / run
+        if self.sparsity is not None and abs(self.sparsity - implied) > 5e-3:
+            raise PruningError(f"{self.structure} removes {implied:.4g} of the weights, not {self.sparsity}.")
+        self.sparsity = None if self.sparsity is None else implied
+        self.fill_default("sparsity", implied)
 
     def _check_layout(self) -> None:
-        if self.is_structured and self.layout == "portable" and self.scope == "global":
-            raise PruningError('layout="portable" keeps one width, so it cannot rank globally. Leave scope unset.')
-        if self.structure == "expert" and self.layout == "masked":
-            raise PruningError(
-                'Routers would go on sending tokens to experts of zeros, so whole experts cannot be "masked". '
-                'layout="portable" loads in stock transformers too.'
-            )
-        if self.keep_experts is True and self.structure == "expert":
-            raise PruningError('keep_experts contradicts structure="expert".')
+        self.fill_default("layout", default_layout(self.changes_shapes))
+        layout, structures = layout_for(self.layout, self.routing), self.chosen_structures()
+        one_shape = layout.one_shape and self.changes_shapes
+        by_layer = one_shape or self.pattern or any(structure.removes_experts for structure in structures)
+        self.fill_default("scope", "layer" if by_layer else self.default_scope())
+        check_choice("scope", self.scope, ("global", "layer"))
+        if one_shape and self.scope == "global":
+            raise PruningError(f'"{layout.name}" keeps one width, so it cannot rank globally. Leave scope unset.')
+        for structure in structures:
+            layout.check_structure(structure)
+            if self.keep_experts and structure.removes_experts:
+                raise PruningError(f"keep_experts contradicts structure={structure.name!r}.")
         check_choice("budget", self.budget, ("stored", "active"))
-        if self.budget == "active" and not (
-            (self.structure, self.layout, self.routing) == ("unit", "compact", "native") and self.statistics
-        ):
+        if self.budget == "active" and not (self.has_groups and layout.follows_routing and self.statistics):
             raise PruningError(
                 'budget="active" needs compact units with the native routing, and a method that calibrates, '
                 "to see how often each expert is used."
             )
-        check_choice("routing", self.routing, ("native", "child"))
-        if self.routing == "child" and (self.structure, self.layout) != ("unit", "compact"):
-            raise PruningError('routing="child" needs structure="unit" and layout="compact".')
+
+    def chosen_structures(self) -> list[Structure]:
+        names = [self.structure] if isinstance(self.structure, str) else self.structure
+        return [STRUCTURES["weight" if self.pattern else name] for name in names]
+
+    def statistics_for(self, target: Target) -> tuple[str, ...]:
+        """The statistics to take of one target."""
+        return self.wanted_statistics()
 
     def wanted_statistics(self) -> tuple[str, ...]:
         """The statistics to take for these settings."""
@@ -133,6 +147,10 @@ class PruningConfig(Settings):
 
     def needs_sparsity(self) -> bool:
         """Whether `sparsity` must be given."""
+        return not self.pattern
+
+    def prunes_whole_experts(self) -> bool:
+        """Whether a layout of one shape may remove whole experts, as well as narrow them."""
         return True
 
     def default_scope(self) -> str:
@@ -150,25 +168,25 @@ class PruningConfig(Settings):
         return (int(match[1]), int(match[2])) if match else None
 
     @property
-    def is_structured(self) -> bool:
+    def changes_shapes(self) -> bool:
         """Whether units or experts go, rather than single weights."""
-        return self.structure in ("unit", "expert")
+        return all(structure.changes_shapes for structure in self.chosen_structures())
 
     @property
-    def one_width(self) -> bool:
-        """Whether all experts and layers must keep the same number of units."""
-        return self.structure == "unit" and self.layout == "portable"
+    def has_groups(self) -> bool:
+        """Whether units go in groups."""
+        return any(structure.has_groups for structure in self.chosen_structures())
 
     @property
     def method(self) -> str:
         """The name that the method is registered under."""
         return method_of(self).name
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"method": self.method, **dataclasses.asdict(self)}
+    def to_dict(self) -> JsonObject:
+        return {"method": self.method, **self.plain_fields()}
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+    def from_dict(cls, values: JsonObject) -> Self:
         """Build the config of the method that `values["method"]` names."""
         settings = dict(values)
         name = settings.pop("method", None)
@@ -182,14 +200,14 @@ class PruningConfig(Settings):
         write_versioned(self.to_dict(), directory, CONFIG_NAME)
 
     @classmethod
-    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **hub_options: Any) -> Self:
+    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **hub_options: object) -> Self:
         """Read a saved config from a folder or a Hub repository."""
         from transformers.utils import cached_file
 
         return cls.from_dict(read_versioned(cached_file(name_or_path, CONFIG_NAME, **hub_options)))
 
 
-def _check_patterns(name: str, value: Any) -> str | list[str] | None:
+def _check_patterns(name: str, value: object) -> str | list[str] | None:
     if value is None:
         return None
     if isinstance(value, str):
@@ -204,7 +222,7 @@ def _check_patterns(name: str, value: Any) -> str | list[str] | None:
 
 
 #: `score(target, statistics, config)`: a tensor of `target.shape`. The lowest scores go first.
-Score = Callable[[Any, Mapping[str, Tensor], Any], Tensor]
+Score = Callable[[Any, TargetSums, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -229,6 +247,8 @@ def register_method(name: str, config_class: type[PruningConfig], *, solves: boo
     has_fields = any("ClassVar" not in str(kind) for kind in inspect.get_annotations(config_class).values())
     if has_fields and "__dataclass_fields__" not in vars(config_class):
         raise PruningError(f"{config_class.__name__} needs @dataclass(kw_only=True), or its fields would be ignored.")
+    if solves and not config_class.statistics:
+        raise PruningError(f"With solves=True, {config_class.__name__} needs statistics: it runs as they are taken.")
     for statistic in config_class.statistics:
         check_choice(f"Each of {config_class.__name__}.statistics", statistic, STATISTICS)
 
@@ -242,6 +262,10 @@ def register_method(name: str, config_class: type[PruningConfig], *, solves: boo
         return score
 
     return register
+
+
+def method_solves(config_class: type[PruningConfig]) -> bool:
+    return any(method.solves and issubclass(config_class, method.config_class) for method in METHODS.values())
 
 
 def method_of(config: PruningConfig) -> Method:

@@ -1,8 +1,7 @@
 """Sparse tensors on disk: the values that are not zero, and one bit for each position."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -47,7 +46,13 @@ class _Unpack(ConversionOps):
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = shape
 
-    def convert(self, input_dict: Any, source_patterns: list[str], target_patterns: list[str], **_: Any) -> Any:
+    def convert(
+        self,
+        input_dict: Mapping[str, list[Tensor]],
+        source_patterns: list[str],
+        target_patterns: list[str],
+        **_: object,
+    ) -> dict[str, Tensor]:
         [bits], [values] = (input_dict[pattern] for pattern in source_patterns)
         return {target_patterns[0]: unpack(values, bits, self.shape)}
 
@@ -57,7 +62,13 @@ class _Unpack(ConversionOps):
 
 
 class _Pack(ConversionOps):
-    def convert(self, input_dict: Any, source_patterns: list[str], target_patterns: list[str], **_: Any) -> Any:
+    def convert(
+        self,
+        input_dict: Mapping[str, list[Tensor]],
+        source_patterns: list[str],
+        target_patterns: list[str],
+        **_: object,
+    ) -> dict[str, Tensor]:
         [tensor] = input_dict[source_patterns[0]]
         return dict(zip(target_patterns, reversed(pack(tensor)), strict=True))
 

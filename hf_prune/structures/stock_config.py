@@ -1,48 +1,52 @@
 """Describing smaller layers with the model's own config, so that stock transformers loads them."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from .base import Slot
 
 #: The way to a value from the top config: names of sub-configs, a key and, in a list, an index.
 Path = tuple[str | int, ...]
+ConfigChanges = dict[Path, int]
 Shapes = dict[str, list[int]]
 #: Keys that may be None, for a width that follows from the hidden size.
 _DERIVED_WIDTHS = ("n_inner", "intermediate_size")
 
 
-def describe(model: nn.Module, widths: Mapping[Any, int]) -> dict[Path, int] | None:
-    """Return the config changes that give the targets these widths and change nothing else, if there are any.
+def config_changes_for(
+    model: nn.Module, sizes: Iterable[tuple[Slot, int, int]], values: Iterable[tuple[int, int]]
+) -> ConfigChanges | None:
+    """Return the config changes that give each tensor's dimension its size and change nothing else, if there are any.
 
-    Which key sizes which layer is found by trying it on a model with no storage.
+    `values` are the old and new values to look for. Which key sizes which layer is found by trying it on a model with
+    no storage.
     """
     if not isinstance(model, PreTrainedModel):
         return None
     before = _shapes(model)
     wanted = copy.deepcopy(before)
     names = {module: name for name, module in model.named_modules()}
-    for target, width in widths.items():
-        for slot, dim, size in target.cut_shapes(width):
-            wanted[f"{names[slot.module]}.{slot.attribute}"][dim] = size
-    changes: dict[Path, int] = {}
+    for slot, dim, size in sizes:
+        wanted[f"{names[slot.module]}.{slot.attribute}"][dim] = size
+    changes: ConfigChanges = {}
     current = before
-    for old, new in dict.fromkeys((target.widths[0], width) for target, width in widths.items()):
+    for old, new in dict.fromkeys(values):
         for path in paths(model.config, old):
             if old != new and current != wanted and path not in changes:
-                trial = blank(model, {**changes, path: new})
+                trial = meta_model(model, {**changes, path: new})
                 shapes = None if trial is None else _shapes(trial)
-                if shapes is not None and shapes != current and _on_the_way(before, shapes, wanted):
+                if shapes is not None and shapes != current and _is_between(before, shapes, wanted):
                     changes[path], current = new, shapes
     return changes if current == wanted else None
 
 
-def reconfigure(model: Any, changes: Mapping[Path, int]) -> None:
+def reconfigure(model: PreTrainedModel, changes: Mapping[Path, int]) -> None:
     """Change the model's config, and the sizes that its modules copied from it."""
-    before, after = blank(model, {}), blank(model, changes)
+    before, after = meta_model(model, {}), meta_model(model, changes)
     modules = dict(model.named_modules())
     for (name, attribute), (old, new) in changed_counters(before, after).items():
         if name in modules and vars(modules[name]).get(attribute) == old:
@@ -50,7 +54,7 @@ def reconfigure(model: Any, changes: Mapping[Path, int]) -> None:
     _change_config(model.config, changes)
 
 
-def changed_counters(before: Any, after: Any) -> dict[tuple[str, str], tuple[int, int]]:
+def changed_counters(before: PreTrainedModel, after: PreTrainedModel) -> dict[tuple[str, str], tuple[int, int]]:
     """Both values of each whole-number attribute that differs between the modules of two models."""
     return {
         (name, attribute): (value, vars(other)[attribute])
@@ -60,7 +64,7 @@ def changed_counters(before: Any, after: Any) -> dict[tuple[str, str], tuple[int
     }
 
 
-def _change_config(config: Any, changes: Mapping[Path, int]) -> None:
+def _change_config(config: PreTrainedConfig, changes: Mapping[Path, int]) -> None:
     for path, value in changes.items():
         owner = config
         for step in path[:-1]:
@@ -71,7 +75,7 @@ def _change_config(config: Any, changes: Mapping[Path, int]) -> None:
             setattr(owner, path[-1], value)
 
 
-def paths(config: Any, width: int) -> Iterator[Path]:
+def paths(config: PreTrainedConfig, width: int) -> Iterator[Path]:
     """Every value of the config that may be what gives a tensor this size."""
     for key, value in vars(config).items():
         if key in config.sub_configs and value is not None:
@@ -86,22 +90,23 @@ def _shapes(model: nn.Module) -> Shapes:
     return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-def without_storage(model: Any, config: Any) -> Any:
+def build_on_meta(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
         return type(model)(config)
 
 
-def blank(model: Any, changes: Mapping[Path, int]) -> Any:
+def meta_model(model: PreTrainedModel, changes: Mapping[Path, int]) -> PreTrainedModel | None:
     """The model that a changed copy of the config builds, with no storage. None if it builds none."""
     try:
         config = copy.deepcopy(model.config)
         _change_config(config, changes)
-        return without_storage(model, config)
+        return build_on_meta(model, config)
     except Exception:  # the key was another one that happens to hold this value, and the model objects
         return None
 
 
-def _on_the_way(before: Shapes, shapes: Shapes, wanted: Shapes) -> bool:
+def _is_between(before: Shapes, shapes: Shapes, wanted: Shapes) -> bool:
+    """Whether every size is either the old or the wanted one."""
     return shapes.keys() == before.keys() and all(
         size in ends for name in before for size, *ends in zip(shapes[name], before[name], wanted[name], strict=True)
     )

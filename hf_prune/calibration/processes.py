@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """The default is one process on its own."""
 
     rank: int = 0
@@ -25,8 +25,8 @@ class Team:
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
-    def check_same(self, **digests: Any) -> None:
-        everyone: list[Any] = [digests] * self.size
+    def check_same(self, **digests: object) -> None:
+        everyone = [digests] * self.size
         if self.size > 1:
             distributed.all_gather_object(everyone, digests)
         for name, value in digests.items():
@@ -43,10 +43,10 @@ class Team:
             total.copy_(sent)
 
 
-ALONE = Team()
+ALONE = ProcessGroup()
 
 
-def team_for(model: nn.Module, together: bool) -> Team:
+def process_group(model: nn.Module, together: bool) -> ProcessGroup:
     """All the processes that were launched together, or this one alone. Their group is started, unless it has been."""
     if not together:
         return ALONE
@@ -58,4 +58,4 @@ def team_for(model: nn.Module, together: bool) -> Team:
         return ALONE
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device("cpu") if accelerator is None or "gloo" in distributed.get_backend() else accelerator
-    return Team(distributed.get_rank(), distributed.get_world_size(), device)
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), device)

@@ -1,0 +1,59 @@
+"""A config, read once into the pieces that each step of the engine needs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..calibration.batches import Sampling
+from ..layouts import layout_for
+from ..layouts.base import Layout
+from ..structures.find import Patterns
+from ..structures.structure import Structure
+from ..structures.units import Grouping
+from .base import Method, PruningConfig, method_of
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How much is to go, and under which rules."""
+
+    sparsity: float
+    #: Whether all targets are ranked together, rather than each losing the same share.
+    is_global: bool
+    #: Whether several structures share the goal.
+    is_mixed: bool
+    grouping: Grouping
+    #: N and M, if N of every M weights stay.
+    pattern: tuple[int, int] | None
+    #: Whether the sparsity is a share of the work per token, rather than of what is stored.
+    by_use: bool
+    keep_experts: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    #: Only for the method's own function and for the record.
+    config: PruningConfig
+    method: Method
+    structures: list[Structure]
+    target_modules: Patterns
+    exclude_modules: Patterns
+    layout: Layout
+    goal: Goal
+    sampling: Sampling
+
+    @classmethod
+    def of(cls, config: PruningConfig) -> Self:
+        layout, structures = layout_for(config.layout, config.routing), config.chosen_structures()
+        goal = Goal(
+            sparsity=config.sparsity or 0,
+            is_global=config.scope == "global",
+            is_mixed=len(structures) > 1,
+            grouping=Grouping(config.group_size, config.min_units, layout.one_shape and config.changes_shapes),
+            pattern=config.pattern,
+            by_use=config.budget == "active",
+            keep_experts=config.keep_experts or not config.prunes_whole_experts(),
+        )
+        samples = config.calibration_samples or config.default_samples()
+        sampling = Sampling(samples, config.calibration_length, config.calibration_batch_size, config.seed)
+        patterns = config.target_modules, config.exclude_modules
+        return cls(config, method_of(config), structures, *patterns, layout, goal, sampling)

@@ -1,0 +1,48 @@
+"""One calibration for several configs, kept in the cache."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from ..calibration.collect import united
+from ..calibration.source import FromData
+from ..calibration.statistics import Statistics, as_statistics
+from ..checkpoint.fingerprints import fingerprint, model_key
+from ..config import PruningConfig
+from ..methods.during_training import check_one_shot
+from ..support.cache import Cache
+from ..support.errors import PruningError
+from .job import PruningJob
+
+
+def calibrate_for_all(
+    model: nn.Module, configs: Sequence[PruningConfig], calibration: object, tokenizer: object
+) -> Callable[[Cache], Statistics | None]:
+    """Refuse now any config or data that would fail. The function that is returned does the long work."""
+    for config in configs:
+        check_one_shot(config)
+    saved = as_statistics(calibration)
+    jobs = [job for config in configs if (job := PruningJob(model, config, saved or calibration, tokenizer)).wanted]
+    if saved or not jobs:
+        return lambda cache: saved
+    # The methods' default amounts differ. All get the largest, so that they are compared on the same data.
+    largest = max((job.request.sampling for job in jobs), key=lambda sampling: sampling.samples)
+    for job in jobs:
+        own = job.request.sampling
+        is_default = own.samples == job.request.config.default_samples()
+        if (own.length, own.seed) != (largest.length, largest.seed) or not (
+            is_default or own.samples == largest.samples
+        ):
+            raise PruningError("Configs that share one calibration must agree in its samples, length and seed.")
+    source, wanted = FromData(model, calibration, tokenizer, largest), united(*(job.wanted for job in jobs))
+    description = source.describe()
+
+    def statistics(cache: Cache) -> Statistics:
+        names = {target.name: set(statistics) for target, statistics in wanted.items()}
+        key = ("statistics", model_key(model), [batch.inputs for batch in source.batches], names, largest.seed)
+        if not (file := cache.path(key, ".safetensors")).exists():
+            Statistics(source.sums(wanted), fingerprint(model)).save_pretrained(file)
+        return dataclasses.replace(Statistics.from_pretrained(file), data=description)
+
+    return statistics

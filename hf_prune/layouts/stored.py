@@ -1,0 +1,105 @@
+"""Shapes that the stock config cannot describe: the `quantization_config` entry of a compact checkpoint."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..record.history import stored_name
+from ..runtime.experts import CompactExperts, is_experts
+from ..runtime.stock import Flags
+from ..structures import layers
+from ..structures.base import Slot
+from ..structures.experts import ExpertAtoms
+from ..structures.gates import gates_of
+from ..structures.structure import Cut
+from ..support import internals
+from ..support.checks import check_type
+from ..support.formats import EXPERT_COUNTS_FORMAT, FORMAT_VERSION, check_format_version
+from . import bitmask
+
+NAME = "hf_prune"
+
+
+class StoredShapes(QuantizationConfigMixin):
+    """transformers lets a plugin change modules before their weights load only if it poses as a quantizer.
+
+    Args:
+        experts: For each compact layer of experts, the width of each expert.
+        shapes: For each tensor of a layer that lost units, its shape.
+        bitmasks: The tensors that are stored as a bitmask and values.
+        expert_counts: For each layer that kept another number of experts than the config gives, that number.
+        child_routing: For each layer with child routing, the atoms in a child.
+        gates: During training, the factor that each gated target's gates are multiplied by.
+    """
+
+    def __init__(self, **saved: Any) -> None:
+        check_format_version(saved, "This checkpoint")
+        self.quant_method = NAME
+        self.format_version = int(saved["format_version"])
+        self.experts: dict[str, list[int]] = saved.get("experts", {})
+        self.shapes: dict[str, list[int]] = saved.get("shapes", {})
+        self.bitmasks: list[str] = saved.get("bitmasks", [])
+        self.gates: dict[str, float] = saved.get("gates", {})
+        self.expert_counts: dict[str, int] = saved.get("expert_counts", {})
+        self.child_routing: dict[str, int] = saved.get("child_routing", {})
+        for key in ("experts", "shapes", "bitmasks", "gates", "expert_counts", "child_routing"):
+            check_type(f"The checkpoint's {key}", getattr(self, key), list if key == "bitmasks" else dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredShapes) and vars(self) == vars(other)
+
+
+def stored_shapes(model: nn.Module) -> StoredShapes | None:
+    """None if the stock config describes the model."""
+    stored = getattr(getattr(model, "config", None), "quantization_config", None)
+    return stored if isinstance(stored, StoredShapes) else None
+
+
+def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Iterable[Slot] = ()) -> None:
+    """Note the model's compact experts, its gates, what was just cut and these bitmasks, for its checkpoints."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    cut, stored = cut or Cut(), copy.deepcopy(stored_shapes(model)) or StoredShapes(format_version=FORMAT_VERSION)
+    names = {module: stored_name(model, name) for name, module in layers.walk(model)}
+    stored.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in cut.resized})
+    stored.bitmasks = sorted({*stored.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
+    stored.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
+    stored.expert_counts.update({names[module]: len(module.get_parameter("down_proj")) for module in cut.recounted})
+    compact = {name: module for module, name in names.items() if isinstance(module, CompactExperts)}
+    stored.experts = {name: list(module.widths) for name, module in compact.items()}
+    stored.child_routing = {name: m.child_routing.group_size for name, m in compact.items() if m.child_routing}
+    has_default_flags = all(ExpertAtoms(name, m).flags == Flags() for m, name in names.items() if is_experts(m))
+    if stored.expert_counts or stored.child_routing or not has_default_flags:
+        stored.format_version = max(stored.format_version, EXPERT_COUNTS_FORMAT)
+    if stored.experts or stored.shapes or stored.bitmasks or stored.gates or stored.expert_counts:
+        model.config.quantization_config = stored
+        prepare_for_saving(model)
+    else:
+        clear_stored_shapes(model)
+
+
+def clear_stored_shapes(model: PreTrainedModel) -> None:
+    """Let the model save as a stock checkpoint."""
+    if stored_shapes(model) is not None:
+        del model.config.quantization_config, model.config.experts_implementation
+        internals.set_weight_conversions(model, None)
+
+
+def prepare_for_saving(model: PreTrainedModel) -> None:
+    # Without hf_prune, an unknown quantization method only warns and leaves random weights. This key raises.
+    model.config.experts_implementation = NAME
+    internals.set_weight_conversions(model, bitmask_conversions(model))
+
+
+def bitmask_conversions(model: PreTrainedModel) -> list[WeightConverter]:
+    packed = set(model.config.quantization_config.bitmasks)
+    return [
+        bitmask.converter(key, list(tensor.shape), model.base_model_prefix)
+        for name, tensor in model.named_parameters()
+        if (key := stored_name(model, name)) in packed
+    ]

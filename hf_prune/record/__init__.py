@@ -1,0 +1,1 @@
+"""The history of a pruned model, and the reading of older formats."""

@@ -1,0 +1,169 @@
+"""Targets whose items are whole units, such as hidden units, filters or experts, which can be taken out."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..allocation.selection import removable_groups
+from ..support.errors import PruningError
+from .base import Observation, Slot, Target, TargetSums
+
+#: Beside the energy of a unit's output: the weight of its own first-order effect, and that of its expert's median.
+_FIRST_ORDER_WEIGHT, _MEDIAN_WEIGHT = 0.2, 0.5
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How the user wants units grouped. None leaves it to each target."""
+
+    group_size: int | None = None
+    min_units: int | None = None
+    #: Whether all experts and layers must keep the same number of units.
+    one_width: bool = False
+
+
+class UnitTarget(Target):
+    """The units of a layer of experts, numbered expert after expert. A dense layer is one expert."""
+
+    kind = "unit"
+    harm_statistics: ClassVar[tuple[str, ...]] = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens")
+    # In fp64, the order in which batches and processes are added up cannot change a plan.
+    sum_dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
+    default_group_size: ClassVar[int] = 1
+    #: Whether a router sends each token to some of its experts alone.
+    routed: ClassVar[bool] = False
+    #: The number of equal runs of its units that must each lose as many as the others.
+    lanes = 1
+
+    @property
+    @abstractmethod
+    def widths(self) -> list[int]:
+        """The number of units in each expert."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(self.widths),)
+
+    @property
+    def part_sizes(self) -> list[int]:
+        return self.widths
+
+    @abstractmethod
+    def incoming(self) -> Tensor:
+        """The weights that compute each unit: [units, n]."""
+
+    @abstractmethod
+    def outgoing(self) -> Tensor:
+        """The weights that read each unit: [units, m]."""
+
+    def alive(self) -> Tensor:
+        is_read = self.outgoing().abs().amax(1) > 0
+        return is_read if is_read.all() else is_read | (self.incoming().abs().amax(1) > 0)
+
+    def kept_widths(self) -> list[int] | None:
+        return [int(expert.sum()) for expert in self.alive().split(self.widths)]
+
+    def widest(self, keep: Tensor) -> int:
+        return max(int(expert.sum()) for expert in keep.split(self.widths))
+
+    def magnitudes(self) -> Tensor:
+        return self.incoming().abs().sum(1, dtype=torch.float32)
+
+    def output_norms(self) -> Tensor:
+        return self.outgoing().float().norm(dim=1)
+
+    def harm(self, sums: TargetSums) -> Tensor:
+        """Mainly the energy of the unit's output, times how sensitive the predictions are to its layer.
+
+        `docs/quality.md` gives the reason for each term.
+        """
+        squares = torch.cat([rows.float().square().sum(1) for rows in self.outgoing().split(self.widths)])
+        sensitivity = sums["kl_gradient"].sum() / (sums["routed_tokens"] * squares).sum().clamp(min=1e-30)
+        seen = sums["routed_activation"] * squares * sensitivity + _FIRST_ORDER_WEIGHT * sums["kl_fisher"]
+        # A unit that was silent here may fire on other text, about as often as the others of its expert.
+        scores = torch.cat([expert + _MEDIAN_WEIGHT * expert.median() for expert in seen.split(self.widths)])
+        return scores * self._depth_weight()
+
+    def _depth_weight(self) -> float:
+        """The first layers handle single tokens, most of which are in no calibration text."""
+        number = next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
+        if number is None:
+            return 1
+        # The first experts also make a text's first token its attention sink, which gradients do not show.
+        return 30 if self.routed and number == 0 else 1 + 2 * 0.5**number
+
+    def unit_parameters(self) -> float:
+        """How many parameters go with one unit."""
+        return sum(slot.tensor.numel() for slot in self.slots()) / self.size
+
+    def group_size(self, grouping: Grouping) -> int:
+        return grouping.group_size or self.default_group_size
+
+    def groups(self, grouping: Grouping) -> list[list[int]]:
+        """For each expert, the sizes of the groups that it can lose."""
+        return [removable_groups(width, self.group_size(grouping), grouping.min_units) for width in self.widths]
+
+    def explain_floor(self, grouping: Grouping, highest: float) -> str:
+        """Why no more than the share `highest` can go."""
+        size = self.group_size(grouping)
+        return (
+            f"with at least {grouping.min_units or size} units left in each expert or layer, in groups of {size}, "
+            f"the highest possible sparsity is {highest:g}. A smaller group_size or min_units raises it."
+        )
+
+    def whole_experts(self, model: nn.Module) -> "UnitTarget | None":
+        """The target whose units are this one's experts, if they can be removed whole."""
+        return None
+
+    def statistic_shapes(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        if "routed_norm" in names:
+            raise PruningError('The "routed_norm" statistic exists only for whole experts.')
+        if "covariance" in names:
+            raise PruningError('The "covariance" statistic exists for weights and fused experts, not for other units.')
+        return dict.fromkeys(("tokens", *sorted(names)), self.shape)
+
+    def add_inputs(self, sums: dict[str, Tensor], seen: Observation) -> None:
+        x, where = seen.read_inputs().float(), seen.where
+        weights = x.new_ones(len(x), 1) if seen.router_weights is None else seen.router_weights
+        sums["tokens"][where] += len(x)
+        if "activation" in sums:
+            sums["activation"][where] += x.square().sum((0, 2))
+        if "routed_tokens" in sums:
+            sums["routed_tokens"][where] += weights.square().sum()
+        if "routed_activation" in sums:
+            sums["routed_activation"][where] += (x * weights[..., None]).square_().sum((0, 2))
+        if "routed_norm" in sums:
+            sums["routed_norm"][where] += (torch.linalg.vector_norm(x, dim=2) * weights).sum(0)
+        if "covariance" in sums:
+            weighted = (x[..., 0] * weights).float()
+            sums["covariance"][where, : x.shape[1]].addmm_(weighted.T, weighted)
+
+    def add_gradient(self, sums: dict[str, Tensor], where: slice, inputs: Callable[[], Tensor], g: Tensor) -> None:
+        if "gradient" in sums:
+            sums["gradient"][where] += g.square().sum((0, 2))
+        if "fisher" in sums:
+            sums["fisher"][where] += (inputs() * g).sum(2).square_().sum(0)
+
+    def also_measured(self, model: nn.Module) -> dict[Target, tuple[str, ...]]:
+        whole = self.whole_experts(model)
+        return {self: ("activation", "gradient", "fisher"), **({whole: ("fisher", "routed_norm")} if whole else {})}
+
+    def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
+        """Each coupled tensor, and the dimension and size that it would have with `width` units in every expert."""
+        raise NotImplementedError
+
+    def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
+        """Take out the units that are not kept. Return the tensors whose new shapes a checkpoint must note."""
+        raise NotImplementedError
+
+    def narrow(self, model: nn.Module, keep: Tensor) -> None:
+        """The same, for a mask that keeps one width, in the stock modules."""
+        self.compact(model, keep)
+
+    def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
+        """Add units of zeros up to `width`. `stock_model` has the original modules, with no storage."""
+        raise NotImplementedError
