@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .layouts import layout_for
 from .layouts.bitmask import packed_bytes
-from .layouts.stored import stored_shapes
+from .layouts.stored import check_not_quantized, stored_shapes
 from .record.history import JsonObject, Record, new_record, stored_name, stored_tensors
 from .runtime.lora import without_adapters
 from .structures.base import Target
@@ -94,6 +94,7 @@ def _span(widths: list[int] | None) -> str:
 def pruning_report(model: nn.Module) -> PruningReport:
     """Count what is left of a pruned model. A peft model is counted without its adapters."""
     model = without_adapters(model)
+    check_not_quantized(model, "Counting what was pruned")
     record, targets = new_record(model), recorded_targets(model)
     config = record.configs[-1] if record.configs else {}
     pruned = {id(slot.tensor): slot.tensor for target in targets for slot in target.slots()}

@@ -37,12 +37,12 @@ def finish_loading(
         raise PruningError(f"The checkpoint lacks the tensor {min(missing)}.")
     watch_state_loading(model)
     pending_of(model)  # a checkpoint from the middle of training still needs its callback
-    if all(map(_holds_plain_values, model.parameters())):
+    if all(map(holds_plain_values, model.parameters())):
         restore_masks(model)
     return info
 
 
-def _holds_plain_values(tensor: nn.Parameter) -> bool:
+def holds_plain_values(tensor: nn.Parameter) -> bool:
     """False if it is offloaded, sharded or quantized."""
     plain = type(tensor) is nn.Parameter and tensor.is_floating_point() and tensor.itemsize > 1
     return plain and not tensor.is_meta and tensor.numel() > 0
@@ -61,6 +61,13 @@ def _may_be_missing(model: PreTrainedModel, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in internals.optional_key_patterns(model))
 
 
+def prepare_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Check a compact checkpoint's config, and take out the key that makes stock transformers raise."""
+    check_depth(config)
+    internals.drop_experts_implementation(config, NAME)
+    return config
+
+
 class CompactLoader(HfQuantizer):
     """Gives a model its compact shapes before the tensors are read, which only a quantizer may do."""
 
@@ -71,9 +78,7 @@ class CompactLoader(HfQuantizer):
         return True
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        check_depth(config)
-        internals.drop_experts_implementation(config, NAME)
-        return config
+        return prepare_config(config)
 
     update_tp_plan = update_attn_implementation  # the hook that older releases of transformers call there
 
@@ -82,7 +87,7 @@ class CompactLoader(HfQuantizer):
         rebuild(model, self.quantization_config)
         self._conversions = bitmask_conversions(model)
         if files := options.get("checkpoint_files"):
-            _check_tensors(model, files, self.quantization_config)
+            check_tensors(model, files, self.quantization_config)
 
     def update_weight_conversions(self, *_: object) -> list[WeightConverter]:
         """A compact checkpoint has the model's own names, so none of the family's conversions applies."""
@@ -94,7 +99,7 @@ class CompactLoader(HfQuantizer):
         return model
 
 
-def _check_tensors(model: PreTrainedModel, files: Sequence[str], layout: StoredShapes) -> None:
+def check_tensors(model: PreTrainedModel, files: Sequence[str], layout: StoredShapes) -> None:
     """Check the files' headers. For a quantizer transformers checks no shapes, and it knows nothing of bitmasks."""
     saved = {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in saved_shapes(files).items()}
     tied = {stored_name(model, a): stored_name(model, b) for a, b in model.all_tied_weights_keys.items()}

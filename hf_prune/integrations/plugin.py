@@ -15,10 +15,12 @@ from ..record.history import KEY, read_record
 from ..runtime.lora import has_adapters, mask_adapter
 from ..support import internals
 from .loader import CompactLoader, finish_loading
+from .quantizers import choose_quantizer
 
 register_quantization_config(NAME)(StoredShapes)
 register_quantizer(NAME)(CompactLoader)
 internals.wrap_end_of_loading(finish_loading)
+internals.wrap_choice_of_quantizer(choose_quantizer)
 
 _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained
 

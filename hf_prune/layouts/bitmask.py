@@ -52,9 +52,10 @@ class _Unpack(ConversionOps):
         source_patterns: list[str],
         target_patterns: list[str],
         **_: object,
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, list[Tensor]]:
+        """A quantizer that runs next has had the bits cast to floats, and expects a list."""
         [bits], [values] = (input_dict[pattern] for pattern in source_patterns)
-        return {target_patterns[0]: unpack(values, bits, self.shape)}
+        return {target_patterns[0]: [unpack(values, bits.byte(), self.shape)]}
 
     @property
     def reverse_op(self) -> ConversionOps:

@@ -7,7 +7,7 @@ from ..structures.structure import Structure, by_structure, recorded_targets
 from ..structures.units import UnitTarget
 from ..support.errors import PruningError
 from .base import Layout
-from .stored import clear_stored_shapes, stored_shapes
+from .stored import check_not_quantized, clear_stored_shapes, stored_shapes
 
 
 class Masked(Layout):
@@ -21,6 +21,7 @@ class Masked(Layout):
 
 def make_masked(model: nn.Module, record: Record) -> None:
     """Give a model of any layout its original shapes, with zeros where units were."""
+    check_not_quantized(model, "Restoring the shapes")
     stored = stored_shapes(model)
     if stored and stored.child_routing:
         raise PruningError("Stock experts cannot do child routing. Prune the original model with the native routing.")

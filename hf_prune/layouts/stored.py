@@ -19,10 +19,13 @@ from ..structures.gates import gates_of
 from ..structures.structure import Cut
 from ..support import internals
 from ..support.checks import check_type
+from ..support.errors import PruningError
 from ..support.formats import EXPERT_COUNTS_FORMAT, FORMAT_VERSION, check_format_version
 from . import bitmask
 
 NAME = "hf_prune"
+#: The config's entry for the shapes while a real quantizer has `quantization_config`.
+BESIDE_QUANTIZER = "hf_prune_shapes"
 
 
 class StoredShapes(QuantizationConfigMixin):
@@ -56,8 +59,16 @@ class StoredShapes(QuantizationConfigMixin):
 
 def stored_shapes(model: nn.Module) -> StoredShapes | None:
     """None if the stock config describes the model."""
-    stored = getattr(getattr(model, "config", None), "quantization_config", None)
+    config = getattr(model, "config", None)
+    if entry := getattr(config, BESIDE_QUANTIZER, None):
+        return StoredShapes(**entry)
+    stored = getattr(config, "quantization_config", None)
     return stored if isinstance(stored, StoredShapes) else None
+
+
+def check_not_quantized(model: nn.Module, action: str) -> None:
+    if hasattr(getattr(model, "config", None), BESIDE_QUANTIZER):
+        raise PruningError(f"{action} needs plain weights, and this model is quantized. Use the unquantized model.")
 
 
 def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Iterable[Slot] = ()) -> None:
@@ -97,7 +108,7 @@ def prepare_for_saving(model: PreTrainedModel) -> None:
 
 
 def bitmask_conversions(model: PreTrainedModel) -> list[WeightConverter]:
-    packed = set(model.config.quantization_config.bitmasks)
+    packed = set(getattr(stored_shapes(model), "bitmasks", ()))
     return [
         bitmask.converter(key, list(tensor.shape), model.base_model_prefix)
         for name, tensor in model.named_parameters()

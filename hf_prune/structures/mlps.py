@@ -51,8 +51,8 @@ def _is_linear(module: nn.Module | None) -> bool:
 
 def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
     """Look for anything between the layers that ties the units together or has a value for each."""
-    consumer = target.consumer.slot.module
-    if target.consumer.slot.tensor.ndim != 2:
+    consumer, weight = target.consumer.slot.module, target.consumer.slot.tensor
+    if weight.ndim != 2 or (hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "device_mesh")):
         return "its layers are quantized. Prune the plain model, then quantize"
     hidden, width = target.consumer.shape[1:]
     if target.size != width:

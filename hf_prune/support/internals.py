@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightTransform, rename_source_key
 from transformers.utils import cached_file
@@ -120,6 +120,16 @@ def wrap_end_of_loading(wrapper: Callable[..., object]) -> None:
         return wrapper(model, loading_info, lambda: step(model, load_config, loading_info))
 
     PreTrainedModel._finalize_model_loading = staticmethod(wrapped)
+
+
+def wrap_choice_of_quantizer(wrapper: Callable[..., object]) -> None:
+    """Have `from_pretrained` call `wrapper(config, requested, step)` in place of its step that picks a quantizer."""
+    step = modeling_utils.get_hf_quantizer
+
+    def wrapped(config: PreTrainedConfig, requested: object, *args: object, **options: object) -> object:
+        return wrapper(config, requested, lambda: step(config, requested, *args, **options))
+
+    modeling_utils.get_hf_quantizer = wrapped
 
 
 def weight_conversions(model: PreTrainedModel) -> list[WeightTransform]:
