@@ -9,9 +9,9 @@ from reference_setting import GRANITE, machine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_prune import FisherConfig, apply_pruning, pruning_report
-from hf_prune.checkpoint.folder import output_folder
 from hf_prune.evaluation import Reference, compare_speed, text_chunks
 from hf_prune.support.tables import format_bytes, format_table
+from hf_prune.workflow.output import output_folder
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 LAYERS = [
     "cli",
     "__init__ integrations",
+    "workflow",
     "hub training",
     "evaluation",
     "api",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from ..api import apply_pruning
+from ..checkpoint.companions import companions_of, save_companions
 from ..checkpoint.pretrained import load_model
 from ..config import Request
 from ..engine.preparing import requested_targets
@@ -120,8 +122,8 @@ def run_experiment(
     curve, steps = trainer.state.log_history, trainer.state.max_steps
     if experiment.finetune is not None:
         trainer = _train(model, experiment, splits, {**experiment.training, **experiment.finetune}, folder, seed)
-    for part in (model, splits.processor):
-        part.save_pretrained(folder)
+    model.save_pretrained(folder)
+    save_companions(companions_of(model, with_processor=False), splits.processor, folder)
     yield None, _result(trainer, splits, curve, start)
 
     if experiment.sweep:
@@ -138,5 +140,9 @@ def run_experiment(
         steps //= (experiment.pruning.rounds or 0) + 1
     for control in experiment.controls if experiment.pruning else ():
         rival, start = control_ticket(model, control, seed + 1_000), time.perf_counter()
-        trainer = _train(rival, experiment, splits, {**experiment.training, "max_steps": steps}, folder, seed)
-        yield control, _result(trainer, splits, trainer.state.log_history, start)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # its checkpoints must not replace the run's
+            trainer = _train(
+                rival, experiment, splits, {**experiment.training, "max_steps": steps}, Path(scratch), seed
+            )
+            result = _result(trainer, splits, trainer.state.log_history, start)
+        yield control, result

@@ -19,7 +19,7 @@ from ..support.checks import check_keys
 from ..support.errors import PruningError
 from .values import parse_yaml, setting
 
-CONFIG_OPTIONS = ("structure", "layout", "scope", "group_size", "seed")
+CONFIG_OPTIONS = ("method", "sparsity", "structure", "layout", "scope", "group_size", "seed")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +42,11 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def config_values(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        **{name: getattr(args, name) for name in CONFIG_OPTIONS if getattr(args, name) is not None},
-        **dict(args.set),
-    }
+    values = dict(args.set)
+    for name in CONFIG_OPTIONS:
+        if (given := vars(args).get(name)) is not None and values.setdefault(name, given) != given:
+            raise PruningError(f"--{name.replace('_', '-')} and --set {name}= disagree. Give one of them.")
+    return values
 
 
 def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
@@ -99,6 +100,11 @@ def add_resources(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
+    if args.split and not (args.eval_text or args.labelled):
+        raise PruningError("--split would have no effect: it needs --eval-text or --labelled.")
+    names_text = args.eval_text or vars(args).get("calibration") or "data" in dict(vars(args).get("heal") or ())
+    if (args.text_column or args.text_template) and not names_text:
+        raise PruningError("--text-column and --text-template would have no effect: they need a table of texts.")
     texts: dict[str, Any] = {}
     for text in args.eval_text:
         named = re.fullmatch(r"([\w -]+)=(.+)", text)

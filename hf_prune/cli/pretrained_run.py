@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api import apply_pruning
+from ..checkpoint.companions import companions_of, save_companions
 from ..checkpoint.pretrained import load_processor
 from ..engine.sharing import calibrate_for_all
 from ..evaluation import Baseline, Sweep, sweep
@@ -35,6 +36,7 @@ def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Call
     model = load()
     if experiment.heal:
         check_in_memory(model)
+    companions = companions_of(model, with_processor=True)
     statistics = calibrate_for_all(model, [experiment.pruning], experiment.calibration, processor)
     baseline, healing = Baseline(model, experiment.evaluation, processor), experiment.heal
     teacher = healing and Teacher(model, healing.data, healing.config, processor, experiment.evaluation.cache)
@@ -42,5 +44,6 @@ def run_pretrained(experiment: Experiment, folder: Path, name: str, loader: Call
     results = baseline.compare(heal(model, teacher) if teacher else model)
     print(results, flush=True)
     experiment.pruning.save_pretrained(folder)
-    save_with_card(model, processor, results, folder, name)
+    save_companions(companions, processor, folder)
+    save_with_card(model, results, folder, name)
     return {"report": pruning_report(model).to_dict(), "results": results.to_dict()}

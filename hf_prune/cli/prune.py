@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..calibration.processes import process_group
-from ..checkpoint.folder import output_folder
+from ..checkpoint.companions import companions_of, save_companions
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..engine.job import PruningJob
@@ -20,7 +20,9 @@ from ..report import pruning_report
 from ..support.errors import PruningError
 from ..training import Teacher, heal
 from ..training.healing import check_in_memory
+from ..workflow.output import output_folder
 from . import options
+from .inputs import paths_in
 from .recipe_sections import read_calibration, read_healing
 from .values import setting, value
 
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or a Hub id")
     parser.add_argument("--sparsity", type=value, help="the share of the targets to remove: 0.25 or 25%%")
     options.add_output(parser)
-    parser.add_argument("--method", default="fisher", type=str.lower, help="default: fisher")
+    parser.add_argument("--method", type=str.lower, help="default: fisher")
     options.add_config(parser)
     parser.add_argument(
         "--heal",
@@ -42,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = PruningConfig.from_dict({"method": args.method, "sparsity": args.sparsity, **options.config_values(args)})
+    config = PruningConfig.from_dict({"method": "fisher", "sparsity": None, **options.config_values(args)})
     check_one_shot(config)
     evaluation = options.evaluation_from(args, config.calibration_length)
+    evaluation.check_all_used()
     calibration = options.text_from(args.calibration, args)
     settings = {key: options.text_from(given, args) if key == "data" else given for key, given in args.heal or ()}
     healing = None if args.heal is None else read_healing(settings, calibration, args.local_data)
@@ -53,11 +56,18 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError(
             "Under torchrun, the other processes would time out. Heal or run `hf-prune eval` afterwards."
         )
+    heals_on_calibration = healing and "data" not in settings
+    if args.calibration and not (config.wanted_statistics() or config.refit or heals_on_calibration):
+        raise PruningError("This method reads no data, so --calibration has no use. Leave it out.")
+    if args.cache is not True and not (measures or healing):
+        raise PruningError("--cache holds what evaluation and healing compute, and neither was asked for.")
+    inputs = paths_in(args.model, calibration, healing and healing.data, evaluation, args.labelled)
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
-    with output_folder(args.output, args.overwrite) if writes else contextlib.nullcontext() as folder:
+    with output_folder(args.output, args.overwrite, inputs) if writes else contextlib.nullcontext() as folder:
         model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
         if healing:
             check_in_memory(model)
+        companions = companions_of(model, with_processor=True)
         team = process_group(model, shared)
         pruning = PruningJob(model, config, read_calibration(calibration, args.local_data), processor, team)
         pruning.check_data()
@@ -73,13 +83,13 @@ def run(args: argparse.Namespace) -> None:
         if results:
             print(f"\n{results}")
         config.save_pretrained(folder)
-        copy_card(Path(args.output).expanduser(), folder)
-        save_with_card(model, processor, results, folder, Path(args.output).resolve().name)
+        final = Path(args.output).expanduser().resolve()
+        save_companions(companions, processor, folder)
+        copy_card(final, folder)
+        save_with_card(model, results, folder, final.name)
     print(f"\nSaved to {args.output}")
 
 
-def save_with_card(model: Any, processor: Any, results: Results | None, folder: Path, name: str) -> None:
+def save_with_card(model: Any, results: Results | None, folder: Path, name: str) -> None:
     model.save_pretrained(folder, **({"max_shard_size": "500MB"} if any(map(is_paged, model.parameters())) else {}))
-    if processor is not None:
-        processor.save_pretrained(folder)
     write_card(model, folder, results, name)

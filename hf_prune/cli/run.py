@@ -6,17 +6,21 @@ import gc
 import json
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import output_folder
+import torch
+
 from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
+from ..hub.card import copy_card
+from ..support.errors import PruningError
 from ..support.tables import format_table, markdown_table
+from ..workflow.output import output_folder, set_aside
 from . import options
 from .experiment import check_targets, run_experiment
+from .inputs import paths_in
 from .pretrained_run import run_pretrained
 from .recipe import Experiment, read_recipe
 from .recipe_data import Splits, load_splits
@@ -35,34 +39,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     experiments = read_recipe(args.recipe, args.overrides, args.only, args.run_code)
+    inputs = [*paths_in(args.recipe)]
     for experiment in experiments.values():
         experiment.evaluation.cache = args.cache
+        if experiment.training is not None:
+            _apply_training_options(experiment, args)
+        texts = (experiment.calibration, experiment.heal and experiment.heal.data, experiment.evaluation)
+        inputs += paths_in(experiment.model, experiment.data and experiment.data.path, *texts)
     load = functools.partial(options.load_on_device, device=args.device, low_memory=args.low_memory)
     output = args.output or Path("outputs", Path(args.recipe).stem)
+    final = Path(output).expanduser().resolve()
     results: dict[str, list[dict[str, Any]]] = {}
     table = ""
-    with output_folder(output, args.overwrite) as folder:
+    with output_folder(output, args.overwrite, inputs) as folder:
         try:
-            for label, result in _results(experiments, folder, Path(output).resolve().name, load):
+            for label, result in _results(experiments, folder, final, load):
                 results.setdefault(label, []).append(result)
                 table = _write_results(results, folder)
         except BaseException:
             if any(path.is_file() for path in folder.rglob("*")):
-                kept = tempfile.mkdtemp(prefix=f"{Path(output).name}-unfinished-", dir=folder.parent.parent)
-                print(f"What was finished is in {folder.rename(Path(kept, 'results'))}", file=sys.stderr)
+                print(f"What was finished is in {set_aside(folder, final)}", file=sys.stderr)
             raise
     print(f"{table}\nSaved to {output}")
 
 
+def _apply_training_options(experiment: Experiment, args: argparse.Namespace) -> None:
+    if args.low_memory is not None:
+        raise PruningError("A run that trains keeps its model in memory, so --low-memory has no use. Leave it out.")
+    if args.device not in (None, "cpu", str(torch.accelerator.current_accelerator(check_available=True))):
+        raise PruningError(
+            f"A run that trains takes the CPU or the default accelerator, not --device {args.device}. "
+            "Choose among GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    for settings in (experiment.training, experiment.finetune or {}):
+        if settings.get("push_to_hub"):
+            raise PruningError("A recipe cannot push to the Hub. Leave push_to_hub out, and run `hf-prune push` after.")
+        if args.device == "cpu":
+            settings["use_cpu"] = True
+
+
 def _results(
-    experiments: dict[str, Experiment], folder: Path, prefix: str, load: Callable[[str], Any]
+    experiments: dict[str, Experiment], folder: Path, final: Path, load: Callable[[str], Any]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each run's name and result. `prefix` is the name that `folder` will have."""
+    """Each run's name and result. The files in `folder` will move to `final`."""
     loaded: dict[str, tuple[Splits, dict[int, Any]]] = {}
     for name, experiment in experiments.items():
         if experiment.training is None:
             gc.collect()
-            yield name, run_pretrained(experiment, folder / name, f"{prefix}/{name}", load)
+            if not experiment.sweep:
+                copy_card(final / name, folder / name)
+            yield name, run_pretrained(experiment, folder / name, f"{final.name}/{name}", load)
             continue
         key = repr((experiment.data, experiment.model))
         if key not in loaded:
@@ -74,7 +100,10 @@ def _results(
         splits, dense = loaded[key]
         for seed in experiment.seeds:
             place = f"{name}/seed-{seed}"
-            for control, result in run_experiment(experiment, splits, folder / place, seed, f"{prefix}/{place}", dense):
+            if experiment.pruning:
+                copy_card(final / place, folder / place)
+            title = f"{final.name}/{place}"
+            for control, result in run_experiment(experiment, splits, folder / place, seed, title, dense):
                 label = f"{name}, {control} control" if control else name
                 sparsity, accuracy = result["report"]["sparsity"], result["accuracy"]
                 print(f"{label}, seed {seed}: sparsity {sparsity:.1%}, accuracy {accuracy:.2%}", flush=True)

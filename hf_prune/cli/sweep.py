@@ -3,11 +3,13 @@
 import argparse
 import functools
 
-from ..checkpoint.folder import output_folder
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..evaluation import sweep
+from ..support.errors import PruningError
+from ..workflow.output import output_folder
 from . import options
+from .inputs import paths_in
 from .recipe_sections import read_calibration
 from .values import setting, value
 
@@ -25,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    shared = {"sparsity": args.sparsities[0], **options.config_values(args)}
+    values = options.config_values(args)
+    for name, option in (("method", "--methods"), ("sparsity", "--sparsities")):
+        if name in values:
+            raise PruningError(f"A sweep varies the {name}. Give {option} in place of --set {name}=.")
+    shared = {"sparsity": args.sparsities[0], **values}
     configs = [PruningConfig.from_dict({**shared, "method": method}) for method in args.methods]
     structure = configs[0].structure
     for index, (method, config) in enumerate(zip(args.methods, configs, strict=True)):
@@ -33,8 +39,11 @@ def run(args: argparse.Namespace) -> None:
             configs[index] = PruningConfig.from_dict({**shared, "method": method, "structure": structure})
     evaluation = options.evaluation_from(args)
     load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
-    with output_folder(args.output, args.overwrite) as folder:
-        calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
+    if args.calibration and not any(config.wanted_statistics() or config.refit for config in configs):
+        raise PruningError("These methods read no data, so --calibration has no use. Leave it out.")
+    calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
+    inputs = paths_in(args.model, calibration, evaluation, args.labelled)
+    with output_folder(args.output, args.overwrite, inputs) as folder:
         result = sweep(
             load, configs, args.sparsities, evaluation, calibration, load_processor(args.model), dict(args.budget)
         )

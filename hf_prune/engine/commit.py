@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..allocation.plan import Plan
+from ..checkpoint.unloaded import drop_unloaded
 from ..config import Request
 from ..record.history import Record, write_record
 from ..runtime.undo import whole_or_not_at_all
@@ -14,10 +15,11 @@ from .upkeep import watch_state_loading
 
 
 def start_record(model: nn.Module, record: Record) -> None:
+    if isinstance(model, PreTrainedModel):
+        record.add_notes(*drop_unloaded(model))
+        vars(model)["name_or_path"] = ""  # or peft would name the unpruned model as its adapters' base
     write_record(model, record)
     watch_state_loading(model)
-    if isinstance(model, PreTrainedModel):
-        vars(model)["name_or_path"] = ""  # or peft would name the unpruned model as its adapters' base
 
 
 def commit(

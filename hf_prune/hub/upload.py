@@ -1,14 +1,23 @@
 """Pushing a pruned model to the Hub in one commit."""
 
 import fnmatch
-import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.companions import (
+    LICENCE_FILES,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    companions_of,
+    files_in,
+    pipeline_files,
+    save_companions,
+)
 from ..checkpoint.pretrained import load_model, load_processor
 from ..checkpoint.saving import is_weights
+from ..checkpoint.shards import weight_files
 from ..config import CONFIG_NAME
 from ..data.sources import is_hub_id
 from ..evaluation.results import RESULTS_NAME, Results
@@ -25,15 +34,8 @@ from .card import (
     read_card,
 )
 
-_TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-    *("vocab.txt", "merges.txt", "normalizer.json", "chat_template.*", "additional_chat_templates/*.jinja"),
-)
 #: What is pushed from a folder beside the weights. Data, logs and optimizer states that lie there are not.
-_PUBLISHED = (
-    *("config.json", "generation_config.json", CONFIG_NAME, "*processor_config.json", "LICENSE*", "NOTICE*"),
-    *_TOKENIZER,
-)
+_PUBLISHED = ("config.json", "generation_config.json", CONFIG_NAME, *PROCESSOR_FILES, *LICENCE_FILES)
 
 
 def push(
@@ -45,7 +47,7 @@ def push(
     private: bool | None = None,
     token: str | bool | None = None,
     revision: str | None = None,
-    max_shard_size: int | str = "50GB",
+    max_shard_size: int | str | None = None,
     tags: str | list[str] | None = None,
     **commit: Any,
 ) -> Any:
@@ -66,13 +68,15 @@ def push(
         raise PruningError("Pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
     with tempfile.TemporaryDirectory(prefix="hf_prune-push-") as staging:
         if isinstance(model, str | os.PathLike):
+            if tokenizer is not None or max_shard_size is not None:
+                raise PruningError("A folder is pushed as it was saved, so it takes no tokenizer or max_shard_size.")
             folder = Path(model).expanduser().absolute()
             model, card = load_model(str(folder)), read_card(folder / CARD_NAME)
             files = _files(folder, card)
         else:
             folder, card = Path(staging, "model"), None
-            _save(model, tokenizer, folder, max_shard_size)
-            files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+            _save(model, tokenizer, folder, max_shard_size or "50GB")
+            files = files_in(folder, ["**/*"])
         origin = model.config.name_or_path
         results = matching_results(model, results, *([Path(origin)] if os.path.isdir(origin) else []))
         api, generated = HfApi(token=token), Path(staging, "card")
@@ -106,11 +110,11 @@ def push(
 def _save(model: Any, tokenizer: Any, folder: Path, max_shard_size: int | str) -> None:
     check_publishable(model)
     origin = model.config.name_or_path
+    companions = companions_of(model, with_processor=tokenizer is None)
     if tokenizer is None and (os.path.isdir(origin) or is_hub_id(origin)):
         tokenizer = load_processor(origin)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    if tokenizer not in (None, False):
-        tokenizer.save_pretrained(folder)
+    save_companions(companions, None if tokenizer is False else tokenizer, folder)
 
 
 def _open_repo(api: Any, repo_id: str, private: bool | None, revision: str | None) -> Any:
@@ -133,21 +137,21 @@ def _with_metadata_of(local: Any, remote: Any) -> Any:
 
 def _files(folder: Path, card: Any) -> dict[str, Path]:
     """The weights that transformers would load, the files that go with them, and the pictures in the author's text."""
-    names = {"model.safetensors"}
-    if not (folder / "model.safetensors").exists():
-        index = folder / "model.safetensors.index.json"
-        names = {index.name, *json.loads(index.read_bytes())["weight_map"].values()}
+    weights = [Path(file).relative_to(folder).as_posix() for file in weight_files(str(folder))]
+    if not weights:
+        raise PruningError(f"{folder} has no safetensors weights. Load the model, and push that.")
+    if weights != ["model.safetensors"]:
+        weights.append("model.safetensors.index.json")
     processor = load_processor(str(folder))
     vocabularies = getattr(getattr(processor, "tokenizer", processor), "vocab_files_names", {}).values()
-    for pattern in (*_PUBLISHED, *vocabularies):
-        names |= {file.relative_to(folder).as_posix() for file in folder.glob(pattern) if file.is_file()}
-    return {name: folder / name for name in sorted({*names, *pictures(card, folder)})}
+    named = {name: folder / name for name in (*weights, *pictures(card, folder))}
+    return named | files_in(folder, [*_PUBLISHED, *vocabularies]) | pipeline_files(folder)
 
 
 def _commit(api: Any, repo: Any, files: dict[str, Path], remote: set[str], options: dict[str, Any]) -> Any:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME, *(_TOKENIZER if "tokenizer_config.json" in files else ()))
+    ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME, *(TOKENIZER_FILES if "tokenizer_config.json" in files else ()))
     stale = [
         name
         for name in sorted(remote - files.keys())

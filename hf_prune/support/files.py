@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -34,12 +34,18 @@ def staged(folder: str | os.PathLike[str], outdated: list[Path] | None = None) -
         except SafetensorError as error:  # how a full disk shows there
             raise OSError(f"Cannot write to {folder}: {error}") from error
         new = {file: folder / file.relative_to(staging) for file in Path(staging).rglob("*") if file.is_file()}
-        with uninterrupted():
-            for file, place in new.items():
-                place.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(place)
-            for file in set(outdated or ()) - set(new.values()):
-                file.unlink(missing_ok=True)
+        move_files(new, outdated or ())
+
+
+def move_files(places: Mapping[Path, Path], outdated: Iterable[Path]) -> None:
+    """Move each file to its place, then delete the outdated files that were not replaced. Ctrl-C waits for the end."""
+    with uninterrupted():
+        for place in places.values():
+            place.parent.mkdir(parents=True, exist_ok=True)
+        for file, place in places.items():
+            file.replace(place)
+        for file in set(outdated) - set(places.values()):
+            file.unlink(missing_ok=True)
 
 
 def save_tensors(tensors: Mapping[str, Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:

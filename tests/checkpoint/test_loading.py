@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning
-from hf_prune.checkpoint.folder import output_folder
 from hf_prune.layouts import bitmask
+from hf_prune.workflow.output import output_folder
 from tests import tiny
 
 COMPACT = {

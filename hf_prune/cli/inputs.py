@@ -1,0 +1,23 @@
+"""The files and folders that a command reads, which its output must not replace."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from ..data.sources import TextSource
+from ..evaluation import Evaluation, Task
+
+
+def paths_in(*values: object) -> Iterator[str]:
+    """The paths that exist among these names, text sources, tasks and evaluations, or lists and dicts of them."""
+    for value in values:
+        if isinstance(value, str | os.PathLike):
+            if os.path.exists(os.path.expanduser(value)):
+                yield os.fspath(value)
+        elif isinstance(value, Evaluation):
+            yield from paths_in(value.texts, value.tasks, value.local_data)
+        elif isinstance(value, Task | TextSource):
+            yield from paths_in(value.data)
+        elif isinstance(value, Mapping):
+            yield from paths_in(*value.values())
+        elif isinstance(value, list | tuple):
+            yield from paths_in(*value)

@@ -1,0 +1,1 @@
+"""What commands and recipes share: prune, heal, evaluate and save a pretrained model."""
