@@ -11,8 +11,8 @@ import torch
 
 from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
-from ..data.readers import is_plain_text, read_splits
-from ..data.sources import TextSource, is_hub_id, located, open_tables
+from ..data.files import is_plain_text
+from ..data.sources import TextSource, is_hub_id, open_split
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from ..support.checks import check_keys
@@ -37,7 +37,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="any other field of the config"
     )
     parser.add_argument(
-        "--calibration", metavar="X", help='a file, a folder, a Hub data set, saved statistics, or "python"'
+        "--calibration", metavar="X", help='a file, a folder, a Hub data set ID[:CONFIG], saved statistics, or "python"'
     )
 
 
@@ -134,13 +134,10 @@ def _task(text: str) -> Task:
 
 
 def _labelled(data: str, split: str, local_data: str | None) -> dict[str, Any]:
-    if is_hub_id(data):
-        return {
-            "labelled": open_tables(located(TextSource(data, split=split), local_data))[0],
-            "labelled_name": f"{data} {split}",
-        }
-    [table] = read_splits(data, [split] if Path(data).expanduser().is_dir() else None).values()
-    return {"labelled": table, "labelled_name": Path(data).resolve().name}
+    source = TextSource(data)
+    hub_name = " ".join(filter(None, (source.data, source.name, split)))
+    name = hub_name if is_hub_id(source.data) else Path(data).resolve().name
+    return {"labelled": open_split(data, split, local_data), "labelled_name": name}
 
 
 def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> Any:

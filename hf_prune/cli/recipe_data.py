@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.readers import read_splits
-from ..data.rows import find_column
-from ..evaluation.labelled import checked_texts, class_numbers
+from ..checkpoint.pretrained import load_config
+from ..data.columns import find_column
+from ..data.labels import class_names, class_numbers, declared_names
+from ..data.readers import Rows, read_split
+from ..data.sources import open_split
+from ..evaluation.labelled import checked_texts
 from ..support.errors import PruningError
 from .recipe import Data
 
@@ -65,22 +70,20 @@ class Splits:
         ]
 
 
-def load_splits(data: Data, tokenizer: Any) -> Splits:
+def load_splits(data: Data, tokenizer: Any, model: str | dict[str, Any]) -> Splits:
     """Load images, or text if there is a tokenizer. The validation split is the same for every seed."""
-    train, test = _read(data)
+    train, test = _read(data, data.train_split), _read(data, data.test_split)
     if data.validation_size >= len(train):
         raise PruningError(f"data.validation_size={data.validation_size} leaves none of {len(train)} to train on.")
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
     validation, rest = order[: data.validation_size], order[data.validation_size :][: data.max_train_size]
-    labels, test_labels = (
-        class_numbers(split.with_format("arrow")[data.label].to_pylist(), {}) for split in (train, test)
-    )
+    labels, test_labels = _labels(train, test, data.label, model)
     classes = int(max(labels.max(), test_labels.max())) + 1
     if tokenizer is not None:
         from transformers import DataCollatorWithPadding
 
         def encode(split: Any, split_labels: Tensor, rows: Any) -> list[dict[str, Any]]:
-            texts = checked_texts(split.with_format("arrow")[data.input].to_pylist(), data.input)
+            texts = checked_texts(_cells(split, data.input), data.input)
             ids = tokenizer([texts[row] for row in rows], truncation=True)["input_ids"] if len(rows) else []
             return [{"input_ids": x, "labels": int(split_labels[row])} for x, row in zip(ids, rows, strict=True)]
 
@@ -110,39 +113,40 @@ def _image_processor(mean: Tensor, std: Tensor) -> Any:
     return ViTImageProcessorPil(do_resize=False, image_mean=image_mean, image_std=image_std)
 
 
-def _read(data: Data) -> list[Any]:
-    """The training and the test split, each with its two columns under the recipe's names for them."""
-    names = data.train_split, data.test_split
-    splits = (
-        {name: _download(data.name, name) for name in names} if data.path is None else read_splits(data.path, names)
+def _read(data: Data, split: str) -> Any:
+    origin = data.path or data.name or ""
+    if Path(origin).expanduser().is_file():
+        raise PruningError(f"{origin!r} is one file. A recipe needs a folder with a file for each split.")
+    table = read_split(origin, split) if data.path else open_split(origin, split, streaming=False)
+    if not len(table):
+        raise PruningError(f"The split {split!r} of {origin} has no rows.")
+    return table
+
+
+def _cells(table: Any, name: str) -> list[Any]:
+    column = find_column(name, table.column_names, "The data")
+    return [row[column] for row in table] if isinstance(table, Rows) else table.with_format("arrow")[column].to_pylist()
+
+
+def _labels(train: Any, test: Any, name: str, model: str | dict[str, Any]) -> tuple[Tensor, ...]:
+    """Both splits' labels as the model's class numbers. They are read together, so that they mean the same."""
+    names = class_names(load_config(model) if isinstance(model, str) else SimpleNamespace(**model))
+    declared, declared_in_test = (
+        declared_names(t, find_column(name, t.column_names, "The data")) for t in (train, test)
     )
-    tables = []
-    for name in names:
-        if not len(splits[name]):
-            raise PruningError(f"The split {name!r} of {data.path or data.name} has no rows.")
-        columns = {
-            find_column(c, splits[name].column_names, f"The split {name!r}"): c for c in (data.input, data.label)
-        }
-        tables.append(splits[name].select_columns(list(columns)).rename_columns(columns))
-    return tables
-
-
-def _download(hub_id: str | None, split: str) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(hub_id, split=split)
-    except Exception as error:  # the Hub client, its HTTP library and datasets share no base class
-        raise PruningError(
-            f"Cannot read the split {split!r} of {hub_id}: {error}. data.path=FOLDER reads a file for each split."
-        ) from error
+    test_labels = _cells(test, name)
+    if declared and declared != declared_in_test:
+        test_labels = class_numbers(test_labels, {text: n for n, text in enumerate(declared)}, declared_in_test)
+    numbers = class_numbers([*_cells(train, name), *test_labels], names, declared)
+    return torch.tensor(numbers).split([len(train), len(test)])
 
 
 def _pixels(split: Any, column: str) -> Tensor:
     import datasets
 
+    cells = _cells(split, column)
     try:
-        images = split.select_columns([column]).cast_column(column, datasets.Image())[:][column]
+        images = datasets.Dataset.from_dict({column: cells}).cast_column(column, datasets.Image())[:][column]
         pixels = torch.from_numpy(np.stack([np.atleast_3d(image) for image in images]))
     except (OSError, TypeError, ValueError, NotImplementedError) as error:
         raise PruningError(f"The column {column!r} must hold images of one size, for this model: {error}") from error

@@ -93,7 +93,7 @@ def _results(
         key = repr((experiment.data, experiment.model))
         if key not in loaded:
             tokenizer = load_processor(experiment.model) if isinstance(experiment.model, str) else None
-            loaded = {key: (load_splits(experiment.data, tokenizer), {})}
+            loaded = {key: (load_splits(experiment.data, tokenizer, experiment.model), {})}
             for other in experiments.values():
                 if repr((other.data, other.model)) == key:
                     check_targets(other, loaded[key][0])

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from ..data.formats import decode
 from ..support.errors import PruningError
 
 _MOST_BYTES = 100_000
@@ -58,6 +59,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     """Parse plain data. Nothing in it can run code."""
     if len(text) > _MOST_BYTES:
         raise PruningError(f"{origin} is over the limit of {_MOST_BYTES:,} bytes.")
+    text = decode(text) if isinstance(text, bytes) else text
     try:
         if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
             raise yaml.YAMLError(f"it has over {_MOST_ALIASES} aliases")

@@ -17,7 +17,7 @@ def name_source(source: TextSource) -> dict[str, Any]:
     if isinstance(data, str) and data in BUILT_IN:
         return {**entry, "name": f"the built-in corpus {data!r}"}
     if source.copy_of or (isinstance(data, str) and is_hub_id(data)):
-        return {**entry, "name": source.copy_of or data, "hub": True, "split": source.split}
+        return {**entry, "name": source.copy_of or data, "hub": True, "split": source.split or "train"}
     if isinstance(data, str | os.PathLike):
         return {**entry, "name": Path(data).name or "a folder"}
     return {**entry, "name": "data that was passed in memory"}

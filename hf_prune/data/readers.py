@@ -1,115 +1,169 @@
-"""Reading files and folders as tables."""
+"""Reading files and folders as tables. Every local file of data is read here.
 
-import glob
+Rows wait in temporary files that have no name. So a folder may be larger than memory, and no copy of its text
+outlasts the process, as one in the cache of `datasets` would.
+"""
+
+from __future__ import annotations
+
 import io
+import itertools
+import json
+import mmap
 import os
-import warnings
-from collections.abc import Collection
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING
 
 from ..support.errors import PruningError, suggest
-
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_PLAIN_TEXT = (".txt", ".md", ".rst", ".py")
-#: Of two files for one split, that of the earlier ending counts.
-_ENDINGS = (".parquet", ".jsonl", ".json", *_SEPARATORS, *_PLAIN_TEXT)
-TABLE_HINT = (
-    "A .csv file needs commas, not semicolons, and a .tsv file tabs. Each needs UTF-8, its header first with no title "
-    "above it, and quotes around text with separators."
+from .files import (
+    COMPRESSIONS,
+    JSON_ENDINGS,
+    SEPARATORS,
+    data_files,
+    ending,
+    is_plain_text,
+    is_saved_data_set,
+    split_files,
 )
-#: The folders of the local copies that are not named as their Hub data set is.
-_FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
+from .formats import Row, csv_rows, decode, json_rows, text_rows
 
-
-def _uncompressed(path: Path) -> Path:
-    return Path(path.stem if path.suffix.lower() in (".gz", ".zst") else path.name)
-
-
-def _ending(path: Path) -> str:
-    return _uncompressed(path).suffix.lower()
-
-
-def is_data_file(path: Path) -> bool:
-    return _ending(path) in _ENDINGS
-
-
-def is_plain_text(path: Path) -> bool:
-    return _ending(path) in _PLAIN_TEXT
-
-
-def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
-    """The folder in `root` that stands in for a Hub data set."""
-    name = hub_id.rpartition("/")[2]
-    folder = Path(root, _FOLDERS.get(name, name)).expanduser()
-    if not folder.is_dir():
-        raise PruningError(f"There is no folder {str(folder)!r}, for the local copy of {hub_id}.")
-    return folder
-
-
-def split_files(folder: Path) -> dict[str, Path]:
-    """The data files in a folder, by their names without the ending."""
-    files = [file for file in sorted(folder.iterdir()) if is_data_file(file) and not file.name.startswith(".")]
-    files.sort(key=lambda file: _ENDINGS.index(_ending(file)), reverse=True)
-    return {_uncompressed(file).stem: file for file in files if _ending(file) != ".md"}
-
-
-def read_splits(data: str | os.PathLike[str], only: Collection[str] | None = None) -> dict[str, Any]:
-    """The tables in a folder, or `only` some, each under its file's name; or one file as the split "test"."""
-    path = Path(data).expanduser()
-    if not path.exists():
-        raise PruningError(f"There is no file or folder {str(path)!r}.")
-    files = {s: f for s, f in split_files(path).items() if not is_plain_text(f)} if path.is_dir() else {"test": path}
-    if missing := [split for split in only or () if split not in files]:
-        raise PruningError(
-            f"{str(path)!r} has the splits {list(files)}, not {missing[0]!r}.{suggest(missing[0], files)}"
-        )
-    return {split: read_path(files[split], numbers=True)[0] for split in only or files}
-
-
-def read_path(path: Path, numbers: bool = False) -> list[Any]:
-    """A table for each kind of file. The cells of a CSV file are text, unless `numbers` is set."""
-    import datasets
-
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return [datasets.load_from_disk(str(path))]
-    inside = (file for file in sorted(path.rglob("*")) if not any(p[0] == "." for p in file.relative_to(path).parts))
-    files = [file for file in (inside if path.is_dir() else [path]) if file.is_file() and is_data_file(file)]
-    if not files:
-        raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_ENDINGS)}.")
-    tables = []
-    for ending in dict.fromkeys(map(_ending, files)):
-        try:
-            tables.append(_read([file for file in files if _ending(file) == ending], ending, numbers))
-        except Exception as error:  # each reader has errors of its own
-            cause = error.__cause__ or error if any(file.stat().st_size for file in files) else "it is empty."
-            hint = f" {TABLE_HINT}" if ending in _SEPARATORS else ""
-            raise PruningError(f"Cannot read {str(path)!r} as {ending}: {cause}{hint}") from error
-    return tables
-
-
-def _read(files: list[Path], ending: str, numbers: bool) -> Any:
+if TYPE_CHECKING:
     from datasets import Dataset
 
-    if ending in _SEPARATORS:
-        return Dataset.from_pandas(_read_cells(files, _SEPARATORS[ending], numbers), preserve_index=False)
-    names = [glob.escape(str(file.resolve())) for file in files]
-    if ending in _PLAIN_TEXT:
-        return Dataset.from_text(names, encoding="utf-8-sig", keep_linebreaks=True)
-    return (Dataset.from_parquet if ending == ".parquet" else Dataset.from_json)(names)
+_BLOCK_ROWS = 32
 
 
-def _read_cells(files: list[Path], separator: str, numbers: bool) -> Any:
-    """Types are found last, for a spreadsheet's rows of nothing but separators would make every column text."""
+class Rows:
+    """A table whose cells, unlike those of a `Dataset`, may differ in type. Each row has every column."""
+
+    def __init__(self, rows: Iterator[Row]) -> None:
+        self._empty_row: Row = {}
+        self._offsets, self._length = [0], 0
+        with tempfile.TemporaryFile() as file:
+            while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+                self._empty_row |= dict.fromkeys(itertools.chain(*block))
+                self._offsets.append(self._offsets[-1] + file.write(json.dumps(block).encode()))
+                self._length += len(block)
+            self._bytes = _mapped(file) if self._length else b""
+        self.column_names = list(self._empty_row)
+        self._last_block: tuple[int, list[Row]] = (-1, [])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Row:
+        number, place = divmod(range(self._length)[index], _BLOCK_ROWS)
+        if self._last_block[0] != number:
+            self._last_block = number, json.loads(self._bytes[self._offsets[number] : self._offsets[number + 1]])
+        return self._empty_row | self._last_block[1][place]
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(self._length))
+
+
+def _mapped(file: IO[bytes]) -> mmap.mmap:
+    file.flush()
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def read_path(path: Path, split: str | None = None) -> list[Rows | Dataset]:
+    """A table for each kind of file. The cells of a CSV file are text."""
+    import datasets
+
+    if is_saved_data_set(path):
+        saved = datasets.load_from_disk(str(path))
+        return [pick_split(saved, split, repr(str(path))) if isinstance(saved, Mapping) else saved]
+    by_ending: dict[str, list[Path]] = {}
+    for file in data_files(path, split):
+        by_ending.setdefault(ending(file), []).append(file)
+    return list(map(_read_table, by_ending.values()))
+
+
+def read_split(data: str | os.PathLike[str], split: str) -> Rows | Dataset:
+    """One file, or one split of a folder, as a single table."""
+    table, *others = read_path(Path(data).expanduser(), split)
+    if others:
+        raise PruningError(f"The split {split!r} of {os.fspath(data)!r} has files of several formats. Keep one.")
+    return table
+
+
+def read_splits(data: str | os.PathLike[str], only: Iterable[str] = ()) -> dict[str, Dataset]:
+    """A folder's tables by split, or one file as the split "test". Columns of numbers in a CSV file are numbers."""
+    path = Path(data).expanduser()
+    splits = split_files(path) if path.is_dir() else {"test": data_files(path)}
+    names = only or [name for name, files in splits.items() if not (path.is_dir() and is_plain_text(files[0]))]
+    try:
+        return {name: _as_dataset(read_split(path, name), ending(splits[name][0]) in SEPARATORS) for name in names}
+    except PruningError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise PruningError(f"Each column of {str(path)!r} must hold one type of value: {error}") from error
+
+
+def _as_dataset(table: Rows | Dataset, find_numbers: bool) -> Dataset:
     import pandas
+    from datasets import Dataset
 
-    options: Any = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
-    with warnings.catch_warnings():
-        # pandas only warns when a row has more cells than the header, and drops the rest of its text.
-        warnings.filterwarnings("error", "Length of header")
-        cells = pandas.concat(pandas.read_csv(file, sep=separator, dtype=str, **options) for file in files).fillna("")
-    cells = cells[cells.ne("").any(axis=1)]
-    for cell in cells.to_numpy().flat if separator == "\t" else ():
-        if "\t" in cell and "\n" in cell:
-            raise ValueError(f"a quote at the start of a cell runs over other rows: {cell!r:.80}.")
-    return pandas.read_csv(io.StringIO(cells.to_csv(index=False)), low_memory=False, **options) if numbers else cells
+    if not isinstance(table, Rows):
+        return table
+    if not find_numbers:
+        return Dataset.from_list(list(table))
+    cells = io.StringIO(pandas.DataFrame(list(table)).to_csv(index=False))
+    return Dataset.from_pandas(pandas.read_csv(cells, keep_default_na=False, low_memory=False))
+
+
+def pick_split(splits: Mapping[str, Dataset], split: str | None, owner: str) -> Dataset:
+    """The split of this name. By default "train", or the only one."""
+    name = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if name not in splits:
+        raise PruningError(
+            f"{owner} has the splits {list(splits)}, not {name!r}.{suggest(name, splits)} Choose one with --split or "
+            "TextSource(..., split=)."
+        )
+    return splits[name]
+
+
+def _read_table(files: list[Path]) -> Rows | Dataset:
+    if ending(files[0]) == ".parquet":
+        return _read_parquet(files)
+    table = Rows(itertools.chain.from_iterable(map(_read_rows, files)))
+    if not table:
+        raise PruningError(f"Cannot read {str(files[0])!r}: it is empty, or has only a header.")
+    return table
+
+
+def _read_rows(file: Path) -> Iterator[Row]:
+    import pyarrow
+
+    try:
+        with pyarrow.input_stream(file, COMPRESSIONS.get(file.suffix.lower())) as stream:
+            text = decode(stream.read())
+        if ending(file) in SEPARATORS:
+            yield from csv_rows(text, SEPARATORS[ending(file)])
+        else:
+            yield from json_rows(text) if ending(file) in JSON_ENDINGS else text_rows(text)
+    except MemoryError as error:
+        raise PruningError(f"{str(file)!r} is too large for memory. Split it into a folder of files.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise PruningError(f"Cannot read {str(file)!r}: {error}") from error
+
+
+def _read_parquet(files: list[Path]) -> Dataset:
+    import pyarrow.parquet
+    from datasets import Dataset
+
+    tables = []
+    try:
+        for file in files:
+            with pyarrow.parquet.ParquetFile(file) as source, tempfile.TemporaryFile() as copy:
+                with pyarrow.ipc.new_stream(copy, source.schema_arrow) as writer:
+                    for batch in source.iter_batches(1024):
+                        writer.write(batch)
+                tables.append(pyarrow.ipc.open_stream(pyarrow.py_buffer(_mapped(copy))).read_all())
+        # Given no fingerprint, `datasets` would hash the whole table.
+        return Dataset(pyarrow.concat_tables(tables, promote_options="permissive"), fingerprint=uuid.uuid4().hex)
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise PruningError(f"Cannot read {str(file)!r}: {error}") from error

@@ -1,109 +1,100 @@
 """From a row of a table to its text."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-from ..support.errors import PruningError, suggest
-from .readers import TABLE_HINT
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ..support.errors import PruningError
+from .chats import from_json, is_chat, render_chat
+from .columns import CHAT_COLUMNS, TEXT_COLUMNS, by_plain_name, find_column, plain
 from .sources import TextSource
 
-_USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
-#: ShareGPT's keys and roles, and those of chat templates.
-_KEYS, _ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+#: Columns that make one text, in this order. The first and the last must be there.
+_EXCHANGES = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "input", "output"),
+    ("instruction", "context", "response"),
+)
 
 
-def _plain(name: Any) -> str:
-    return str(name).strip().lower()
-
-
-def _spellings(name: str, columns: Iterable[Any]) -> list[Any]:
-    """The rows of one file may differ in a key's letter case."""
-    return [column for column in columns if _plain(column) == _plain(name)]
-
-
-def by_plain_name(columns: Iterable[Any]) -> dict[str, Any]:
-    """The columns, under their names in lower case and without spaces around them."""
-    return {_plain(column): column for column in columns}
-
-
-def find_column(name: str, columns: Iterable[Any], owner: str) -> Any:
-    """The column of this name or, failing that, of this name in another letter case."""
-    columns = list(columns)
-    found = name if name in columns else by_plain_name(columns).get(_plain(name))
-    if found is None:
-        raise PruningError(f"{owner} has the columns {columns}, not {name!r}.{suggest(name, map(str, columns))}")
-    return found
-
-
-def row_text(row: Any, source: TextSource, tokenizer: Any) -> str:
+def row_text(row: object, source: TextSource, tokenizer: PreTrainedTokenizerBase) -> str:
     """The text of a string, a conversation or a row that holds one. It is empty for an empty row."""
-    value = _read_row(row, source) if isinstance(row, Mapping) else row
-    if isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value):
-        value = _render_chat(value, source, tokenizer) if value else None
-    if value is not None and not isinstance(value, str):
+    value, tools = row, None
+    if isinstance(row, Mapping):
+        tools = _cell(row, "tools")
+        value = _read_row(row, source) if source.template is None else _fill(source.template, row, source, tokenizer)
+    if is_chat(value):
+        value = render_chat(value, tools, tokenizer, source.label)
+    if value is None or value != value:  # pandas writes NaN for a missing text
+        return ""
+    if not isinstance(value, str):
         raise PruningError(f"Expected text or chat messages in {source.label}, not {value!r:.80}.")
-    return value.replace("\r\n", "\n") if value and value.strip() else ""
+    return clean_text(value) if value.strip() else ""
 
 
-def _read_row(row: Mapping[str, Any], source: TextSource) -> Any:
-    def cell(column: str) -> Any:
-        names = [find_column(column, row, source.label), *_spellings(column, row)]
-        return next((row[name] for name in names if row[name] is not None), "")
+def clean_text(text: str) -> str:
+    """With Unix line ends, and "?" for half a character, which JSON can hold and no tokenizer takes."""
+    return text.replace("\r\n", "\n").encode(errors="replace").decode()
 
-    if source.template is not None:
-        pieces = re.split(r"\{(\w+)\}", source.template)
-        if len(pieces) == 1:
-            raise PruningError(f"The template {source.template!r:.80} names no column, as '{{text}}' would.")
-        pieces[1::2] = cells = [str(cell(column)) for column in pieces[1::2]]
-        return "".join(pieces) if "".join(cells).strip() else None
+
+def _cell(row: Mapping[str, object], name: str) -> object:
+    """The value under this name in any letter case, for the rows of one file may differ in that. None if empty."""
+    values = [row.get(name), *(value for column, value in row.items() if plain(column) == plain(name))]
+    value = next((value for value in values if value is not None), None)
+    return from_json(value) if plain(name) in CHAT_COLUMNS else value
+
+
+def _fill(template: str, row: Mapping[str, object], source: TextSource, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The template with the row's cells in it, or nothing if they are all empty. Other braces stay as they are."""
+    cells = []
+
+    def cell_text(match: re.Match[str]) -> str:
+        if plain(match[1]) not in by_plain_name(row) and not re.fullmatch(r"\w[\w -]*", match[1]):
+            return match[0]
+        value = _cell(row, find_column(match[1], row, source.label))
+        if is_chat(value) and all(by_plain_name(message).keys() & {"role", "from"} for message in value):
+            value = render_chat(value, _cell(row, "tools"), tokenizer, source.label)
+        cells.append("" if value is None else str(value))
+        return cells[-1]
+
+    text = re.sub(r"\{([^{}]+)\}", cell_text, template)
+    if not cells:
+        raise PruningError(f"The template {template!r:.80} names no column, as '{{text}}' would.")
+    return text if "".join(cells).strip() else ""
+
+
+def _read_row(row: Mapping[str, object], source: TextSource) -> object:
     if source.column is not None:
-        return cell(source.column)
-    by_name = by_plain_name(row)
-    if "role" in by_name:
+        return _cell(row, find_column(source.column, row, source.label))
+    columns = by_plain_name(row)
+    if "role" in columns:
         raise PruningError(f"Each row of {source.label} is one chat message. Give a list of messages for each row.")
-    usual = [row[column] for name in _USUAL_COLUMNS for column in _spellings(name, row)]
+    usual = [_cell(row, name) for name in TEXT_COLUMNS if name in columns]
+    exchanges = [names for names in _EXCHANGES if names[0] in columns and names[-1] in columns]
     if usual:
-        return next((value for value in usual if value), None)
-    # A lone header with a separator in it is a table that was split on the wrong character, or a first line of text.
-    if len(row) == 1 and f"_{str(*by_name)}".replace("-", "_").isidentifier():
+        return next(filter(None, usual), None)
+    if exchanges:
+        return _joined([part for name in exchanges[0] if (part := _cell(row, name)) not in (None, "")])
+    # A lone header that is no name is the first line of a text.
+    if len(row) == 1 and re.fullmatch(r"[\w-]*", next(iter(columns))):
         return next(iter(row.values()))
     raise PruningError(
         f"Cannot tell which column of {source.label} holds the text: it has {list(row)}. Call one 'text', or give a "
-        f"column or a template, by TextSource or by --text-column and --text-template. {TABLE_HINT}"
+        "column or a template, by TextSource or by --text-column and --text-template."
     )
 
 
-def _render_chat(messages: Sequence[Mapping[str, Any]], source: TextSource, tokenizer: Any) -> str:
-    from jinja2 import TemplateError
-
-    cleaned = [_clean_message(message, source) for message in messages]
-    if not getattr(tokenizer, "chat_template", None):
-        raise PruningError(f"{source.label} holds chat messages, and the tokenizer has no chat template.")
-    try:
-        text = tokenizer.apply_chat_template(cleaned, tokenize=False)
-    except (TemplateError, TypeError) as error:
-        raise PruningError(
-            f"The model's chat template refuses a conversation in {source.label}: {error}. It is {cleaned!r:.200}"
-        ) from error
-    for message in cleaned:
-        if (
-            message["role"] not in _USUAL_ROLES
-            and isinstance(said := message["content"], str)
-            and said.strip() not in text
-        ):
-            raise PruningError(
-                f"The model's chat template leaves out the role {message['role']!r}, which {source.label} has."
-            )
+def _joined(parts: list[object]) -> object:
+    """One conversation, or one text with a line break wherever two parts would touch."""
+    if any(isinstance(part, list) for part in parts):
+        return [message for part in parts for message in (part if isinstance(part, list) else [part])]
+    text = ""
+    for part in map(str, parts):
+        text += f"\n{part}" if text[-1:].strip() and part[:1].strip() else part
     return text
-
-
-def _clean_message(message: Mapping[str, Any], source: TextSource) -> dict[str, Any]:
-    """Arrow gives every message every key that any has, and templates take a key's presence for a value."""
-    given = {_plain(key): value for key, value in message.items() if value is not None}
-    given = {key if "role" in given else _KEYS.get(key, key): value for key, value in given.items()}
-    role = _plain(given.get("role", ""))
-    if not (role and by_plain_name(message).keys() & {"content", "value", "tool_calls", "function_call"}):
-        raise PruningError(f"Chat messages need 'role' and 'content'. One in {source.label} is {message!r:.200}.")
-    return {"content": "", **given, "role": _ROLES.get(role, role)}

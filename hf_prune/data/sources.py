@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,13 @@ from typing import Any
 
 from ..support.checks import Settings
 from ..support.errors import PruningError
+from .files import data_files, is_data_file, local_copy
 from .python_corpus import python_corpus
-from .readers import is_data_file, local_copy, read_path, split_files
+from .readers import pick_split, read_path, read_split
 
 BUILT_IN = ("python", "python:held-out")
+#: How many of a list's items are looked at, to tell a list of sources from one of texts.
+_ITEMS_LOOKED_AT = 100
 
 
 @dataclass
@@ -25,8 +29,8 @@ class TextSource(Settings):
         weight: Its share of the samples in a mix.
         column: The column with the text or the chat messages. Default: the one with a usual name, or the only one.
         template: Builds the text from several columns, as in "Q: {question} A: {answer}".
-        name: The configuration of a Hub data set.
-        split: The split of a Hub data set or of a `DatasetDict`.
+        name: The configuration of a Hub data set. It may also follow the id, as in "allenai/c4:en".
+        split: The split of a Hub data set, a `DatasetDict` or a folder. Default: "train", if there are several.
         copy_of: The id of the Hub data set that `data` is a copy of, for a model card to name in its place.
     """
 
@@ -35,12 +39,16 @@ class TextSource(Settings):
     column: str | None = None
     template: str | None = None
     name: str | None = None
-    split: str = "train"
+    split: str | None = None
     copy_of: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.weight, int | float) or not 0 < self.weight < math.inf:
             raise PruningError(f"The weight of {self.label} must be a positive number, not {self.weight!r}.")
+        if isinstance(self.data, str) and self.name is None and not os.path.exists(self.data):
+            hub_id, _, name = self.data.partition(":")
+            if name and "/" in hub_id and is_hub_id(hub_id):
+                self.data, self.name = hub_id, name
 
     @property
     def label(self) -> str:
@@ -63,23 +71,39 @@ def as_mix(data: Any) -> list[TextSource]:
 
 def unexpanded_mix(data: Any) -> list[TextSource]:
     """The same, with the built-in corpus as one source."""
-    if isinstance(data, TextSource):
-        sources = [data]
-    elif type(data) is dict and all(isinstance(weight, int | float) for weight in data.values()):
-        sources = [TextSource(source, weight) for source, weight in data.items()]
-    elif isinstance(data, list | tuple) and data and all(map(_is_source, data)):
-        sources = [_as_source(item) for item in data]
-    else:
-        sources = [TextSource(data)]
-    if not sources:
-        raise PruningError("The mix of texts is empty.")
-    return sources
+    if type(data) is dict and all(isinstance(weight, int | float) for weight in data.values()):
+        data = list(data.items())
+        if not data:
+            raise PruningError("The mix of texts is empty.")
+    items = (
+        map(_as_source, data) if _lists_sources(data) else [data if isinstance(data, TextSource) else TextSource(data)]
+    )
+    return [part for source in items for part in _listed_in(source)]
 
 
-def _is_source(item: Any) -> bool:
+def _listed_in(source: TextSource) -> list[TextSource]:
+    """A source that is a list of sources gives each its options, and a share of its weight."""
+    if not _lists_sources(source.data):
+        return [source]
+    parts = unexpanded_mix(source.data)
+    options = {key: getattr(source, key) for key in ("column", "template", "name", "split") if getattr(source, key)}
+    scale = source.weight / sum(part.weight for part in parts)
+    return [dataclasses.replace(part, weight=part.weight * scale, **options) for part in parts]
+
+
+def _lists_sources(data: object) -> bool:
+    """If half of a list's items are sources then all are, so that a mistyped one is an error and not a text."""
+    items = data[:_ITEMS_LOOKED_AT] if isinstance(data, list | tuple) else []
+    return 2 * sum(map(_is_source, items)) >= len(items) > 0
+
+
+def _is_source(item: object) -> bool:
+    if isinstance(item, str):
+        exists = any(map(str.isalnum, item)) and os.path.exists(os.path.expanduser(item))
+        is_one_word = re.fullmatch(r"\S+", item) and "://" not in item
+        return exists or item in BUILT_IN or bool(is_one_word and ("/" in item or is_data_file(Path(item))))
     is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | float)
-    is_file = isinstance(item, str) and is_data_file(Path(item)) and os.path.isfile(item)
-    return is_file or is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
+    return is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
 
 
 def _as_source(item: Any) -> TextSource:
@@ -93,33 +117,38 @@ def _expand(source: TextSource) -> list[TextSource]:
     return [source]
 
 
-def open_tables(source: TextSource) -> list[Iterable[Any]]:
+def open_tables(source: TextSource) -> list[Iterable[object]]:
     """Return the source's rows, as one table for each kind of file in it."""
     data = source.data
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
-        data = read_path(path) if os.fspath(data) and os.path.exists(path) else [_stream_hub(source)]
-    else:
-        data = [data]
-    return [_pick_split(table, source) if isinstance(table, Mapping) else table for table in data]
-
-
-def _pick_split(splits: Mapping[str, Any], source: TextSource) -> Iterable[Any]:
-    if not all(hasattr(table, "column_names") for table in splits.values()):
+        if os.fspath(data) and os.path.exists(path):
+            return list(read_path(path, source.split))
+        data = _load_from_hub(source, streaming=True)
+    if not isinstance(data, Mapping):
+        if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            raise PruningError(f"Expected texts, a file, a folder or a data set, not {data!r:.80}.")
+        return [data]
+    if not all(hasattr(table, "column_names") for table in data.values()):
         raise PruningError("A dict must map sources to weights. Put a batch of model inputs in a list.")
-    if source.split not in splits and (len(splits) > 1 or source.split != TextSource.split):
-        raise PruningError(f"{source.label} has the splits {list(splits)}. Choose one with TextSource(..., split=).")
-    return splits[source.split if source.split in splits else next(iter(splits))]
+    return [pick_split(data, source.split, source.label)]
+
+
+def open_split(name: str | os.PathLike[str], split: str, root: str | None = None, streaming: bool = True) -> Any:
+    """One table: a file, or a split of a folder or of a Hub data set. `root` is a folder of local copies."""
+    source = located(TextSource(name, split=split), root)
+    if isinstance(source.data, str) and is_hub_id(source.data):
+        return pick_split(_load_from_hub(source, streaming), split, source.label)
+    return read_split(source.data, split)
 
 
 def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSource:
     """With a `root` of local copies, the copy of a source that is on the Hub."""
     if root is None or not isinstance(source.data, str) or source.data in BUILT_IN or not is_hub_id(source.data):
         return source
-    files = split_files(local_copy(root, source.data))
-    if source.split not in files:
-        raise PruningError(f"The local copy of {source.data} has the splits {list(files)}, not {source.split!r}.")
-    return dataclasses.replace(source, data=files[source.split], copy_of=source.data)
+    folder, split = local_copy(root, source.data), source.split or "train"
+    data_files(folder, split)  # a missing split is refused now, before a model is loaded
+    return dataclasses.replace(source, data=folder, split=split, copy_of=source.data)
 
 
 def is_hub_id(name: str) -> bool:
@@ -133,15 +162,23 @@ def is_hub_id(name: str) -> bool:
     return not is_data_file(Path(name)) and not os.path.exists(name)
 
 
-def _stream_hub(source: TextSource) -> Any:
+def _load_from_hub(source: TextSource, streaming: bool) -> Any:
     import datasets
 
     if not is_hub_id(source.data):
-        raise PruningError(f"{source.label[:200]} is not a file or folder. To pass text itself, put it in a list.")
+        raise PruningError(
+            f"{source.label[:200]} is not a file or folder. To pass text itself, put it in a list with other texts, or "
+            'in a row: [{"text": ...}].'
+        )
     try:
-        return datasets.load_dataset(source.data, source.name, streaming=True)
+        return datasets.load_dataset(source.data, source.name, streaming=streaming)
     except Exception as error:  # the Hub client, its HTTP library and datasets share no base class
+        if isinstance(error, ValueError) and re.search("Config name is missing|BuilderConfig", str(error)):
+            raise PruningError(
+                f"{source.label} needs the name of one of its configurations, as in {source.data}:NAME. {error}"
+            ) from error
         raise PruningError(
             f"{source.label} is not a file or folder, and the Hub cannot be reached or has no such data set "
-            f'({type(error).__name__}: {error}). Pass your own text as calibration=, or use calibration="python".'
+            f"({type(error).__name__}: {error}). Give a file or a folder instead. For text, "
+            'calibration="python" needs no network.'
         ) from error

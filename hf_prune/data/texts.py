@@ -1,5 +1,6 @@
 """From sources of text to samples of token ids."""
 
+import array
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sized
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..support.errors import PruningError
+from .chats import template_adds_bos
 from .rows import row_text
 from .sources import TextSource, as_mix, open_tables
 
@@ -17,6 +19,8 @@ _MOST_TOKENS = 1 << 24
 _RUN = 32
 #: Samples are drawn from a pool of about this many characters for each token wanted.
 _POOL_CHARACTERS = 32
+#: A tokenizer needs hundreds of bytes for each token, so it gets about this many characters at a time.
+_BATCH_CHARACTERS = 1 << 18
 
 
 def sample_texts(data: Any, tokenizer: Any, samples: int, length: int, seed: int, pack: bool = True) -> list[Tensor]:
@@ -45,23 +49,39 @@ def sample_texts(data: Any, tokenizer: Any, samples: int, length: int, seed: int
 
 
 def _packed(texts: list[str], tokenizer: Any, count: int, length: int, rng: random.Random) -> list[list[int]]:
-    lines = [text if text.endswith("\n") else text + "\n" for text in texts]
-    stream = list(itertools.chain(*tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]))
-    first = tokenizer("a")["input_ids"][:1]
-    prefix = first if first == [tokenizer.bos_token_id] else []
+    lines = (text if text.endswith("\n") else text + "\n" for text in texts)
+    stream = array.array("i")
+    for ids in _token_ids(lines, tokenizer, add_special_tokens=False, verbose=False):
+        stream.extend(ids)
+    starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] or template_adds_bos(tokenizer)
+    prefix = [tokenizer.bos_token_id] if starts_with_bos else []
     step = length - len(prefix)
     starts = range(0, len(stream) - step + 1, step)
     if len(starts) < count:
         starts = range(0, len(stream), step)
-    chunks = [stream[start : start + step] for start in rng.sample(starts, min(count, len(starts)))]
+    chunks = [stream[start : start + step].tolist() for start in rng.sample(starts, min(count, len(starts)))]
     return [chunk if chunk[:1] == prefix else prefix + chunk for chunk in chunks]
 
 
 def _separate(texts: list[str], tokenizer: Any, count: int, length: int, rng: random.Random) -> list[list[int]]:
     rng.shuffle(texts)
-    sequences = tokenizer([text.strip() for text in texts], truncation=True, max_length=length)["input_ids"]
-    totals = itertools.accumulate(map(len, sequences))
-    return [ids for ids, total in zip(sequences, totals, strict=True) if total <= count * length]
+    sequences, tokens = [], 0
+    for ids in _token_ids(map(str.strip, texts), tokenizer, truncation=True, max_length=length):
+        if (tokens := tokens + len(ids)) > count * length:
+            break
+        sequences.append(ids)
+    return sequences
+
+
+def _token_ids(texts: Iterable[str], tokenizer: Any, **options: object) -> Iterator[list[int]]:
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        if (characters := characters + len(text)) >= _BATCH_CHARACTERS:
+            yield from tokenizer(batch, **options)["input_ids"]
+            batch, characters = [], 0
+    if batch:
+        yield from tokenizer(batch, **options)["input_ids"]
 
 
 def _limited(texts: Iterator[str], characters: int) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Evaluation(Settings):
         length: Tokens in each chunk.
         tasks: Names of suites or lm-eval tasks, paths of task files, or `Task`s.
         run_code: Allow tasks that execute what the model writes. Use it only in a sandbox.
-        labelled: For a classifier: rows of a text or an image and a `label`, or batches of inputs with `labels`.
+        labelled: For a classifier: rows of a text or an image and a `label`, their file, or batches with `labels`.
         labelled_name: What tables and cards call that data.
         speed: Measure latency, tokens per second and peak memory.
         timed_tokens: The length of the prompt that a language model is timed on.
@@ -52,7 +52,7 @@ class Evaluation(Settings):
     length: int = 512
     tasks: Sequence[Any] = ()
     run_code: bool = False
-    labelled: Iterable[Mapping[str, object]] | None = None
+    labelled: Iterable[Mapping[str, object]] | str | os.PathLike[str] | None = None
     labelled_name: str = "labelled data"
     speed: bool = True
     timed_tokens: int = 128

@@ -1,6 +1,7 @@
 """The texts to evaluate on: their names, and their chunks, which are cached."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +11,14 @@ from torch import Tensor
 
 from ..calibration.batches import context_length, resolve_tokenizer
 from ..checkpoint.fingerprints import tokenizer_key
+from ..data.files import data_files, is_saved_data_set
 from ..data.naming import name_data
 from ..data.sources import BUILT_IN, TextSource, located, unexpanded_mix
 from ..support.cache import Cache
 from .language import text_chunks
+
+#: Change it when the same source would give other chunks.
+_CACHE_NAME = "chunks-2"
 
 
 def named_texts(texts: Any) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def domain_chunks(
         return {str(index): chunk for index, chunk in enumerate(text_chunks(model, sources, tokenizer, **settings))}
 
     if all(isinstance(source.data, str | os.PathLike) and source.data not in BUILT_IN for source in sources):
-        key = ("chunks", list(map(_source_key, sources)), settings, context_length(model), tokenizer_key(tokenizer))
+        key = (_CACHE_NAME, list(map(_source_key, sources)), settings, context_length(model), tokenizer_key(tokenizer))
         chunks = cache.tensors(key, draw)
     else:
         chunks = draw()
@@ -49,6 +54,12 @@ def domain_chunks(
 
 def _source_key(source: TextSource) -> Any:
     path = Path(source.data).expanduser()
-    files = [file for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
-    stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    return dataclasses.asdict(source), stamps
+    files = []
+    if os.path.exists(path):
+        files = sorted(path.rglob("*.arrow")) if is_saved_data_set(path) else data_files(path, source.split)
+    return dataclasses.asdict(source), [(file, _content_digest(file)) for file in files]
+
+
+def _content_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,7 +1,8 @@
 """Reading labelled examples for a classifier."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,16 @@ import torch
 from torch import Tensor
 
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
-from ..data.readers import TABLE_HINT
-from ..data.rows import by_plain_name
-from ..support.errors import PruningError, suggest
+from ..data.columns import LABEL_COLUMNS, by_plain_name
+from ..data.labels import class_names, class_numbers, declared_names
+from ..data.rows import clean_text
+from ..data.sources import open_split
+from ..support.errors import PruningError
 
 #: Model inputs, and the true class of each example.
 Labelled = list[tuple[Batch, Tensor]]
 _BATCH_SIZE = 32
 _MAX_EXAMPLES = 200_000
-_LABELS = ("labels", "label")
 _PAIRS = (
     *(("text", "text_pair"), ("question", "sentence"), ("question", "passage"), ("premise", "hypothesis")),
     *(("sentence1", "sentence2"), ("question1", "question2")),
@@ -26,24 +28,58 @@ _TEXTS, _IMAGES = ("text", "sentence"), ("image", "img")
 
 
 def read_labelled(model: Any, data: Any, processor: Any, batch_size: int | None) -> Labelled:
-    """Read batches of model inputs with labels, or rows of a text or image and a label."""
-    items = iter([data] if isinstance(data, Mapping) else data)
-    first = list(itertools.islice(items, 1))
-    if not first or not isinstance(first[0], Mapping):
+    """Read batches of model inputs with labels, or rows of a text or image and a label, or a file of such rows."""
+    if isinstance(data, str | os.PathLike):
+        data = open_split(data, "test")
+    elif isinstance(data, Mapping):
+        data = [data]
+    _check_count(len(data) if isinstance(data, Sized) else 0)
+    items = iter(data)
+    first = next(items, None)
+    if not isinstance(first, Mapping):
         raise PruningError("Labelled data must be rows or batches that are dicts, and hold at least one.")
-    label, items = _column(first[0], _LABELS, "label"), itertools.chain(first, items)
-    if np.ndim(first[0][label]) == 0:
-        all_rows = items
-        groups = iter(lambda: list(itertools.islice(all_rows, batch_size or _BATCH_SIZE)), [])
-        items = ({**_encode(model, rows, label, processor), label: [row[label] for row in rows]} for rows in groups)
-    batches, count = [], 0
+    label, items = _column(first, LABEL_COLUMNS, "label"), itertools.chain([first], items)
+    are_rows = not isinstance(_as_python(first[label]), list | tuple)
+    if are_rows:
+        items = _encode_rows(model, items, label, processor, batch_size or _BATCH_SIZE)
+    batches, labels = [], []
     for item in items:
-        labels = class_numbers(item[label], getattr(getattr(model, "config", None), "label2id", None) or {})
-        inputs = {key: torch.as_tensor(value) for key, value in item.items() if key != label}
-        batches.append((Batch(inputs, list(range(count, count + len(labels)))), labels))
-        if (count := count + len(labels)) > _MAX_EXAMPLES:
-            raise PruningError(f"Evaluation takes at most {_MAX_EXAMPLES:,} labelled examples. Pass a sample of them.")
-    return batches
+        start = len(labels)
+        labels += map(_as_python, _as_python(item[label]))
+        _check_count(len(labels))
+        batches.append(Batch(_model_inputs(item, label), list(range(start, len(labels)))))
+    names = class_names(getattr(model, "config", None))
+    if not are_rows and not isinstance(labels[0], str):
+        names = {}  # batches hold class numbers, as the model takes them
+    classes = torch.tensor(class_numbers(labels, names, declared_names(data, label)))
+    return [(batch, classes[batch.indices]) for batch in batches]
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+
+
+def _check_count(examples: int) -> None:
+    if examples > _MAX_EXAMPLES:
+        raise PruningError(f"Evaluation takes at most {_MAX_EXAMPLES:,} labelled examples. Pass a sample of them.")
+
+
+def _model_inputs(batch: Mapping[str, Any], label: str) -> dict[str, Tensor]:
+    problem = (
+        f"Each row needs one class as its label, not {batch[label]!r:.80}. Only a batch of model inputs has several."
+    )
+    try:
+        inputs = {key: torch.as_tensor(value) for key, value in batch.items() if key != label}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PruningError(problem) from error
+    if not len(batch[label]) or ("input_ids" in inputs and inputs["input_ids"].ndim < 2):
+        raise PruningError(problem)
+    return inputs
+
+
+def _encode_rows(model: Any, rows: Any, label: str, processor: Any, size: int) -> Any:
+    while group := list(itertools.islice(rows, size)):
+        yield {**_encode(model, group, label, processor), label: [row.get(label) for row in group]}
 
 
 def _column(row: Mapping[str, Any], usual: Iterable[str], what: str) -> str:
@@ -51,9 +87,7 @@ def _column(row: Mapping[str, Any], usual: Iterable[str], what: str) -> str:
     for name in usual:
         if name in by_name:
             return by_name[name]
-    raise PruningError(
-        f"The labelled data has the columns {list(row)}. Call the {what} one of {list(usual)}. {TABLE_HINT}"
-    )
+    raise PruningError(f"The labelled data has the columns {list(row)}. Call the {what} one of {list(usual)}.")
 
 
 def _encode(model: Any, rows: list[Mapping[str, Any]], label: str, processor: Any) -> Mapping[str, Any]:
@@ -89,7 +123,7 @@ def _padding_tokenizer(model: Any, processor: Any) -> Any:
 
 
 def _tokenize(model: Any, processor: Any, rows: list[Mapping[str, Any]], columns: list[str]) -> Mapping[str, Any]:
-    texts = [checked_texts([row[column] for row in rows], column) for column in columns]
+    texts = [checked_texts([row.get(column) for row in rows], column) for column in columns]
     tokenizer = _padding_tokenizer(model, processor)
     length = min(context_length(model), tokenizer.model_max_length)
     return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
@@ -98,19 +132,4 @@ def _tokenize(model: Any, processor: Any, rows: list[Mapping[str, Any]], columns
 def checked_texts(cells: list[Any], column: str) -> list[str]:
     if not all(isinstance(cell, str) for cell in cells):
         raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
-    return [cell.replace("\r\n", "\n") for cell in cells]
-
-
-def class_numbers(labels: Any, names: Mapping[str, int]) -> Tensor:
-    """Each label is a number, also as text, or one of the names in any letter case."""
-    numbers, plain = [], by_plain_name(names)
-    for label in labels.tolist() if hasattr(labels, "tolist") else labels:
-        number = label.item() if hasattr(label, "item") else label
-        if isinstance(number, str):
-            name = number if number in names else plain.get(number.strip().lower())
-            number = names[name] if name is not None else int(number) if number.strip().isdecimal() else None
-        if not isinstance(number, int | float) or not 0 <= number < 2**31 or number % 1:
-            others = f" or one of {list(names)!s:.200}" if names else ", 0 or more"
-            raise PruningError(f"The label {label!r:.80} is not a class number{others}.{suggest(label, names)}")
-        numbers.append(int(number))
-    return torch.tensor(numbers)
+    return list(map(clean_text, cells))

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.readers import local_copy, read_splits
+from ..data.files import local_copy
+from ..data.readers import read_splits
 from ..support import internals
 from ..support.checks import Settings, check_integer
 from ..support.errors import PruningError, suggest
@@ -109,7 +111,7 @@ def load_task(task: Task, run_code: bool, local_data: str | os.PathLike[str] | N
                 is_one_of_many = len({other.get("dataset_name") for other in configs}) > 1
                 part = _part_of(splits, config.get("dataset_name"), is_one_of_many)
                 config["custom_dataset"] = functools.partial(_with_splits, part, config)
-        parts = manager.load(configs)["tasks"]
+        parts = _build(configs, manager)
     except PruningError:
         raise
     except Exception as error:  # lm-eval, datasets and the Hub client share no base class
@@ -121,6 +123,17 @@ def load_task(task: Task, run_code: bool, local_data: str | os.PathLike[str] | N
     aggregates = GroupConfig("", aggregate_metric_list=top.get("aggregate_metric_list")).aggregate_metric_list
     pooled = {entry.metric: entry.weight_by_size for entry in aggregates or ()}
     return LoadedTask(suite.title, parts, pooled, hub_id, bool(data))
+
+
+def _build(configs: list[dict[str, Any]], manager: Any) -> dict[str, Any]:
+    """Local files that a task file names are read into memory, and leave no copy in the cache of `datasets`."""
+    with tempfile.TemporaryDirectory() as cache:
+        for config in configs:
+            options = config.get("dataset_kwargs") or {}
+            path = config.get("dataset_path") or ""
+            if path in ("json", "csv", "parquet", "text", "arrow") or os.path.exists(path):
+                config["dataset_kwargs"] = {**options, "cache_dir": cache, "keep_in_memory": True}
+        return manager.load(configs)["tasks"]
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_prune import FisherConfig, PruningError, TextSource, apply_pruning, calibrate
-from hf_prune.calibration.batches import load_batches
+from hf_prune.calibration.batches import Sampling, load_batches
 from hf_prune.data.python_corpus import python_corpus
 from hf_prune.data.readers import read_splits
 from tests import tiny
@@ -15,8 +15,7 @@ TOKENIZER, MODEL = tiny.tokenizer(), tiny.build("llama")
 
 
 def read(data, samples=64, length=512):
-    config = FisherConfig(sparsity=0.1, calibration_samples=samples, calibration_length=length)
-    batches = load_batches(MODEL, config, data, TOKENIZER)
+    batches = load_batches(MODEL, Sampling(samples, length, None, 0), data, TOKENIZER)
     return [TOKENIZER.decode(ids) for batch in batches for ids in batch.inputs["input_ids"]]
 
 
@@ -93,8 +92,7 @@ def test_a_message_keeps_its_own_role_and_none_is_lost_in_silence(monkeypatch):
 
 def test_a_stray_quote_does_not_merge_labelled_rows(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Good\t1\nbad\t0\nso" fine\t1\n')
-    with pytest.raises(PruningError, match="runs over other rows"):
-        read_splits(tmp_path / "a.tsv")
+    assert list(read_splits(tmp_path / "a.tsv")["test"]["text"]) == ['"Good', "bad", 'so" fine']
 
 
 def test_a_conversation_that_the_template_refuses_is_shown(monkeypatch):
@@ -133,14 +131,12 @@ def test_an_endless_stream_is_read_only_so_far():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"id;text\n1;hello\n", "needs commas"),
-        ("a.csv", b"id;text\n1;hello, you\n", "not semicolons"),
-        ("a.csv", b"My texts\nid,text\n1,hello\n", "header first"),
+        ("a.csv", b"text,text\na,b\n", "two columns called"),
+        ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', "line 3"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}', "Cannot tell which column"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Cannot read"),
         ("a.jsonl", b'{"text": 5}', "Expected text"),
         ("a.jsonl", b'{"messages": [{"role": "user", "text": "a"}]}', "'role' and 'content'"),
-        ("a.txt", "caf\xe9".encode("latin-1"), "utf-8"),
         ("a.txt", b" \n\n", "no text"),
         ("a.jsonl", b"", "it is empty"),
         ("a.csv", b"text\nHello, world\n", "quotes around text"),
@@ -196,5 +192,5 @@ def test_rows_of_a_data_set_of_inputs_are_drawn_and_cut_like_text():
     table = datasets.Dataset.from_dict({"input_ids": TOKENIZER(["x" * 50] * 9)["input_ids"], "id": ["a"] * 9})
     assert read(table, samples=3, length=10) == ["x" * 10] * 3
     images = torch.utils.data.TensorDataset(torch.randn(9, 3, 16, 16), torch.zeros(9))
-    [batch] = load_batches(tiny.build("vit"), FisherConfig(sparsity=0.1, calibration_samples=4), images, None)
+    [batch] = load_batches(tiny.build("vit"), Sampling(4, 512, None, 0), images, None)
     assert batch.inputs["pixel_values"].shape == (4, 3, 16, 16)
