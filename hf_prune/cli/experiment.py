@@ -1,29 +1,31 @@
-"""Carrying out one run of a recipe: train, prune, fine-tune, test, and train the controls."""
+"""Carrying out one run of a recipe: prune a pretrained model, or train one with its controls."""
 
 import copy
 import dataclasses
+import functools
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from ..api import apply_pruning
 from ..checkpoint.companions import companions_of, save_companions
-from ..checkpoint.pretrained import load_model
+from ..checkpoint.pretrained import load_model, load_processor
 from ..config import Request
 from ..engine.preparing import requested_targets
-from ..evaluation import Baseline, Evaluation
+from ..evaluation import Baseline, Evaluation, Sweep, sweep
 from ..hub import write_card
 from ..methods import IMPConfig
 from ..record.history import new_record, read_record
 from ..report import pruning_report
 from ..support.errors import PruningError
 from ..training import PruningCallback, control_ticket
-from .pretrained_run import run_sweep
+from ..workflow.one_shot import Workflow
 from .recipe import Experiment
 from .recipe_data import Splits
 
@@ -103,7 +105,31 @@ def _evaluation(experiment: Experiment, splits: Splits) -> Evaluation:
     return dataclasses.replace(experiment.evaluation, labelled=labelled, labelled_name=title)
 
 
-def run_experiment(
+def _save_and_print(result: Sweep, folder: Path) -> Sweep:
+    result.save(folder)
+    print(result, flush=True)
+    return result
+
+
+def run_pretrained(
+    experiment: Experiment, folder: Path, name: str, load: Callable[[str], PreTrainedModel]
+) -> dict[str, Any]:
+    """Prune once, or sweep. Runs share their calibration through the cache."""
+    assert isinstance(experiment.model, str)
+    calibration, evaluation = experiment.calibration, experiment.evaluation
+    if grid := experiment.sweep:
+        model, processor = functools.partial(load, experiment.model), load_processor(experiment.model)
+        swept = sweep(model, grid.methods, grid.sparsities, evaluation, calibration, processor, grid.budget)
+        return {"sweep": _save_and_print(swept, folder).verdict()}
+    workflow = Workflow(load(experiment.model), experiment.pruning, evaluation.cache)
+    results = workflow.run(calibration, experiment.heal, evaluation, cache_statistics=True)
+    assert results is not None
+    print(results, flush=True)
+    workflow.save(folder, results, name)
+    return {"report": pruning_report(workflow.model).to_dict(), "results": results.to_dict()}
+
+
+def run_training(
     experiment: Experiment, splits: Splits, folder: Path, seed: int, name: str, dense: dict[int, Any]
 ) -> Iterator[tuple[str | None, dict[str, Any]]]:
     """Yield the run's result, and then each control's under its name. The model is saved in `folder`.
@@ -126,8 +152,11 @@ def run_experiment(
     save_companions(companions_of(model, with_processor=False), splits.processor, folder)
     yield None, _result(trainer, splits, curve, start)
 
-    if experiment.sweep:
-        run_sweep(experiment, model, _evaluation(experiment, splits), examples, None, folder / "sweep")
+    if grid := experiment.sweep:
+        swept = sweep(
+            model, grid.methods, grid.sparsities, _evaluation(experiment, splits), examples, None, grid.budget
+        )
+        _save_and_print(swept, folder / "sweep")
     if experiment.pruning:
         results = unpruned and Baseline(unpruned.to(model.device), _evaluation(experiment, splits)).compare(
             model, unpruned

@@ -17,13 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prune, run, eval, sweep, inspect, push):
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
-        )
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    _import_methods()
+    _import_extensions()
     try:
         args.run(args)
     except (PruningError, OSError, SafetensorError) as error:
@@ -34,13 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_methods() -> None:
-    """Import the modules that installed packages declare, which register their methods."""
-    for entry in importlib.metadata.entry_points(group="hf_prune.methods"):
-        try:
-            entry.load()
-        except Exception as error:  # another package's fault must not stop the built-in methods
-            print(
-                f"hf-prune: warning: cannot import {entry.value}, for the method {entry.name}: {error!r}",
-                file=sys.stderr,
-            )
+def _import_extensions() -> None:
+    """Import the modules that installed packages declare, which register their methods and structures."""
+    for kind in ("method", "structure"):
+        for entry in importlib.metadata.entry_points(group=f"hf_prune.{kind}s"):
+            try:
+                entry.load()
+            except Exception as error:  # another package's fault must not stop the built-in ones
+                problem = f"cannot import {entry.value}, for the {kind} {entry.name}: {error!r}"
+                print(f"hf-prune: warning: {problem}", file=sys.stderr)

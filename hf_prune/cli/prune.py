@@ -4,25 +4,15 @@ import argparse
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
-from ..calibration.processes import process_group
-from ..checkpoint.companions import companions_of, save_companions
-from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
-from ..engine.job import PruningJob
-from ..evaluation import Baseline, Results
-from ..hub import write_card
 from ..hub.card import copy_card
 from ..methods.during_training import check_one_shot
-from ..offloading.paging import is_paged
 from ..report import pruning_report
 from ..support.errors import PruningError
-from ..training import Teacher, heal
-from ..training.healing import check_in_memory
+from ..workflow.one_shot import Workflow
 from ..workflow.output import output_folder
 from . import options
-from .inputs import paths_in
 from .recipe_sections import read_calibration, read_healing
 from .values import setting, value
 
@@ -51,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
     calibration = options.text_from(args.calibration, args)
     settings = {key: options.text_from(given, args) if key == "data" else given for key, given in args.heal or ()}
     healing = None if args.heal is None else read_healing(settings, calibration, args.local_data)
-    measures, shared = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
-    if shared and (measures or healing):
+    measures, distributed = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if distributed and (measures or healing):
         raise PruningError(
             "Under torchrun, the other processes would time out. Heal or run `hf-prune eval` afterwards."
         )
@@ -61,35 +51,18 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError("This method reads no data, so --calibration has no use. Leave it out.")
     if args.cache is not True and not (measures or healing):
         raise PruningError("--cache holds what evaluation and healing compute, and neither was asked for.")
-    inputs = paths_in(args.model, calibration, healing and healing.data, evaluation, args.labelled)
+    inputs = (args.model, calibration, healing, evaluation, args.labelled)
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite, inputs) if writes else contextlib.nullcontext() as folder:
-        model, processor = options.load_on_device(args.model, args.device, args.low_memory), load_processor(args.model)
-        if healing:
-            check_in_memory(model)
-        companions = companions_of(model, with_processor=True)
-        team = process_group(model, shared)
-        pruning = PruningJob(model, config, read_calibration(calibration, args.local_data), processor, team)
-        pruning.check_data()
-        baseline = Baseline(model, evaluation, processor) if measures else None
-        teacher = Teacher(model, healing.data, healing.config, processor, args.cache) if healing else None
-        pruning.prune()
-        if teacher:
-            heal(model, teacher)
+        workflow = Workflow(options.load_on_device(args.model, args.device, args.low_memory), config, args.cache)
+        data = read_calibration(calibration, args.local_data)
+        results = workflow.run(data, healing, evaluation if measures else None, distributed=distributed)
         if folder is None:
             return
-        print(pruning_report(model).summary())
-        results = baseline.compare(model) if baseline else None
+        print(pruning_report(workflow.model).summary())
         if results:
             print(f"\n{results}")
-        config.save_pretrained(folder)
         final = Path(args.output).expanduser().resolve()
-        save_companions(companions, processor, folder)
         copy_card(final, folder)
-        save_with_card(model, results, folder, final.name)
+        workflow.save(folder, results, final.name)
     print(f"\nSaved to {args.output}")
-
-
-def save_with_card(model: Any, results: Results | None, folder: Path, name: str) -> None:
-    model.save_pretrained(folder, **({"max_shard_size": "500MB"} if any(map(is_paged, model.parameters())) else {}))
-    write_card(model, folder, results, name)

@@ -12,6 +12,7 @@ from ..evaluation import Evaluation, Task
 from ..support.checks import check_keys, check_type
 from ..support.errors import PruningError
 from ..training import HealConfig
+from ..workflow.one_shot import Healing
 
 #: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,
 #: for lm-eval's part of it is pickled.
@@ -54,12 +55,6 @@ def read_calibration(value: Any, local_data: str | None) -> Any:
         located(source, local_data) for source in (DEFAULT_MIX if value is None else _sources("calibration", value))
     ]
     return value if isinstance(value, str) and sources[0].data == value else sources
-
-
-@dataclass
-class Healing:
-    config: HealConfig
-    data: Any
 
 
 def read_healing(values: Any, calibration: Any, local_data: str | None) -> Healing:

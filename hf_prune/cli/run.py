@@ -19,9 +19,7 @@ from ..support.errors import PruningError
 from ..support.tables import format_table, markdown_table
 from ..workflow.output import output_folder, set_aside
 from . import options
-from .experiment import check_targets, run_experiment
-from .inputs import paths_in
-from .pretrained_run import run_pretrained
+from .experiment import check_targets, run_pretrained, run_training
 from .recipe import Experiment, read_recipe
 from .recipe_data import Splits, load_splits
 from .values import setting
@@ -39,13 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     experiments = read_recipe(args.recipe, args.overrides, args.only, args.run_code)
-    inputs = [*paths_in(args.recipe)]
+    inputs: list[object] = [args.recipe]
     for experiment in experiments.values():
         experiment.evaluation.cache = args.cache
         if experiment.training is not None:
             _apply_training_options(experiment, args)
-        texts = (experiment.calibration, experiment.heal and experiment.heal.data, experiment.evaluation)
-        inputs += paths_in(experiment.model, experiment.data and experiment.data.path, *texts)
+        data_path = experiment.data.path if experiment.data else None
+        inputs += (experiment.model, data_path, experiment.calibration, experiment.heal, experiment.evaluation)
     load = functools.partial(options.load_on_device, device=args.device, low_memory=args.low_memory)
     output = args.output or Path("outputs", Path(args.recipe).stem)
     final = Path(output).expanduser().resolve()
@@ -103,7 +101,7 @@ def _results(
             if experiment.pruning:
                 copy_card(final / place, folder / place)
             title = f"{final.name}/{place}"
-            for control, result in run_experiment(experiment, splits, folder / place, seed, title, dense):
+            for control, result in run_training(experiment, splits, folder / place, seed, title, dense):
                 label = f"{name}, {control} control" if control else name
                 sparsity, accuracy = result["report"]["sparsity"], result["accuracy"]
                 print(f"{label}, seed {seed}: sparsity {sparsity:.1%}, accuracy {accuracy:.2%}", flush=True)

@@ -9,7 +9,6 @@ from ..evaluation import sweep
 from ..support.errors import PruningError
 from ..workflow.output import output_folder
 from . import options
-from .inputs import paths_in
 from .recipe_sections import read_calibration
 from .values import setting, value
 
@@ -42,11 +41,9 @@ def run(args: argparse.Namespace) -> None:
     if args.calibration and not any(config.wanted_statistics() or config.refit for config in configs):
         raise PruningError("These methods read no data, so --calibration has no use. Leave it out.")
     calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
-    inputs = paths_in(args.model, calibration, evaluation, args.labelled)
-    with output_folder(args.output, args.overwrite, inputs) as folder:
-        result = sweep(
-            load, configs, args.sparsities, evaluation, calibration, load_processor(args.model), dict(args.budget)
-        )
+    with output_folder(args.output, args.overwrite, (args.model, calibration, evaluation, args.labelled)) as folder:
+        processor = load_processor(args.model)
+        result = sweep(load, configs, args.sparsities, evaluation, calibration, processor, dict(args.budget))
         print(result)
         result.save(folder)
     print(f"\nSaved to {args.output}")

@@ -16,6 +16,7 @@ from ..evaluation.results import RESULTS_NAME
 from ..hub.card import CARD_NAME, PLOTS, authors_text, read_card
 from ..support.errors import PruningError
 from ..support.files import move_files
+from .inputs import paths_in
 
 #: Lists the files of an output, with their digests.
 _LIST_NAME = ".hf_prune_files.json"
@@ -26,16 +27,14 @@ _LOADED_TOO = (MODULES_NAME, "adapter_config.json")
 
 
 @contextlib.contextmanager
-def output_folder(
-    path: str | os.PathLike[str], overwrite: bool = False, inputs: Iterable[str | os.PathLike[str]] = ()
-) -> Iterator[Path]:
+def output_folder(path: str | Path, overwrite: bool = False, inputs: Iterable[object] = ()) -> Iterator[Path]:
     """Yield an empty folder beside `path`, whose files move there if the block ends without an error.
 
     Enter it before long work: it refuses at once a path that is taken or cannot be written.
 
     Args:
         overwrite: Delete the earlier output in `path`. Other files there stay.
-        inputs: The files and folders that the work reads, which must not be part of that output.
+        inputs: What the work reads. Its files must not be part of that output.
     """
     final = Path(path).expanduser().resolve()
     _check_place(final)
@@ -68,26 +67,25 @@ def _check_place(path: Path) -> None:
         raise PruningError(f"{path} is or holds the working directory. Name a folder of its own for the output.")
 
 
-def _check_replaceable(folder: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
-    earlier, advice = _earlier_output(folder), "Move it away, or choose another folder."
-    if not earlier:
+def _check_replaceable(folder: Path, inputs: Iterable[object]) -> None:
+    if not (earlier := _earlier_output(folder)):
         raise PruningError(
             f"{folder} holds neither a model nor an output that {_LIST_NAME} lists, so --overwrite will not delete "
             "anything in it. Choose another folder."
         )
-    for name in inputs:
+    for name in paths_in(*inputs):
         path = Path(name).expanduser().resolve()
         read = [path, *(file.resolve() for file in files_in(path, ["*"]).values())]  # links may lead into the folder
         if any(file.is_relative_to(part) for part in read if part.is_relative_to(folder) for file in earlier):
             raise PruningError(f"This run reads {name}, which --overwrite would replace. Choose another folder.")
-    for name in (*_listed(folder), *_LOADED_TOO):
+    for name in (*_read_object(folder / _LIST_NAME), *_LOADED_TOO):
         if (file := folder / name).exists() and file not in earlier and file.name != CARD_NAME:
-            raise PruningError(f"{file} is not as hf_prune wrote it, and would not match the new output. {advice}")
+            raise PruningError(f"{file} is not as hf_prune wrote it, and would not match the new output. Move it away.")
 
 
 def _earlier_output(folder: Path) -> set[Path]:
     """The files that may be deleted: those that are as we listed them, and those that make up a saved model."""
-    listed = {folder / name: digest for name, digest in _listed(folder).items()}
+    listed = {folder / name: digest for name, digest in _read_object(folder / _LIST_NAME).items()}
     files = {file for file, digest in listed.items() if file.is_file() and _digest(file) == digest}
     for place in filter(_holds_model, {folder, *(file.parent for file in listed)}):
         files |= {*files_in(place, _MODEL_FILES).values(), place / CARD_NAME}
@@ -112,17 +110,14 @@ def _move_in(new: Path, final: Path, earlier: set[Path]) -> None:
         new.rename(final)
         return
     move_files({**moves, new / _LIST_NAME: final / _LIST_NAME}, earlier)
-    for folder in sorted({parent for file in earlier for parent in file.parents if final in parent.parents})[::-1]:
+    subfolders = {parent for file in earlier for parent in file.parents if final in parent.parents}
+    for folder in sorted(subfolders, reverse=True):  # each before its parent
         if not any(folder.iterdir()):
             folder.rmdir()
 
 
 def _continues_card(new: Path, old: Path) -> bool:
     return new.name == CARD_NAME and authors_text(read_card(old)) == authors_text(read_card(new))
-
-
-def _listed(folder: Path) -> dict[str, object]:
-    return _read_object(folder / _LIST_NAME)
 
 
 def _holds_model(folder: Path) -> bool:

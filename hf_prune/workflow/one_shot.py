@@ -1,0 +1,68 @@
+"""Prune, heal, evaluate and save a pretrained model: the path that commands and recipes share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from ..calibration.processes import process_group
+from ..checkpoint.companions import companions_of, save_companions
+from ..checkpoint.pretrained import load_processor
+from ..config import PruningConfig
+from ..engine.job import PruningJob
+from ..engine.sharing import calibrate_for_all
+from ..evaluation import Baseline, Evaluation, Results
+from ..hub import write_card
+from ..offloading.paging import is_paged
+from ..support.cache import Cache
+from ..training import HealConfig, Teacher, heal
+from ..training.healing import check_in_memory
+
+
+@dataclass
+class Healing:
+    config: HealConfig
+    data: object
+
+
+class Workflow:
+    """Prunes `model` in place. The files that will be saved with it are found now, so that a fault shows early."""
+
+    def __init__(self, model: PreTrainedModel, config: PruningConfig, cache: str | bool = True) -> None:
+        self.model, self.config, self.cache = model, config, cache
+        self.processor = load_processor(model.config.name_or_path)
+        self.companions = companions_of(model, with_processor=True)
+
+    def run(
+        self,
+        calibration: object,
+        healing: Healing | None,
+        evaluation: Evaluation | None,
+        cache_statistics: bool = False,
+        distributed: bool = False,
+    ) -> Results | None:
+        """With `cache_statistics`, runs on the same model and data calibrate only once."""
+        model, processor = self.model, self.processor
+        if healing:
+            check_in_memory(model)
+        if cache_statistics:
+            statistics = calibrate_for_all(model, [self.config], calibration, processor)
+        else:
+            job = PruningJob(model, self.config, calibration, processor, process_group(model, distributed))
+            job.check_data()
+        baseline = Baseline(model, evaluation, processor) if evaluation else None
+        teacher = Teacher(model, healing.data, healing.config, processor, self.cache) if healing else None
+        if cache_statistics:
+            job = PruningJob(model, self.config, statistics(Cache(self.cache)), processor)
+        job.prune()
+        if teacher:
+            heal(model, teacher)
+        return baseline.compare(model) if baseline else None
+
+    def save(self, folder: Path, results: Results | None, name: str) -> None:
+        """`name` is what the card's snippet loads."""
+        self.config.save_pretrained(folder)
+        save_companions(self.companions, self.processor, folder)
+        is_on_disk = any(map(is_paged, self.model.parameters()))
+        self.model.save_pretrained(folder, max_shard_size="500MB" if is_on_disk else "50GB")
+        write_card(self.model, folder, results, name)
