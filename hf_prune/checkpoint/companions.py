@@ -9,8 +9,11 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..data.sources import is_hub_id
@@ -18,6 +21,7 @@ from ..support.errors import PruningError
 from ..support.files import save_tensors
 from .unloaded import CODE_KEYS
 
+Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 LICENCE_FILES = (
     *("LICEN[CS]E*", "*[-_]LICEN[CS]E", "*[-_]LICEN[CS]E.*", "NOTICE*", "COPYING*", "USE_POLICY*"),
     *(name + suffix for name in ("[Ll]icen[cs]e", "[Nn]otice") for suffix in ("", ".txt", ".md")),
@@ -65,13 +69,11 @@ def pipeline_files(folder: Path) -> dict[str, Path]:
     for path, kind in _modules(folder).items():
         if not kind.endswith("Normalize") and not any(name.startswith(f"{path}/") for name in files):
             raise PruningError(f"{folder / MODULES_NAME} lists the module {path!r}, whose files are missing.")
-    has_twin = {name for name, file in files.items() if file.name == _PICKLE and file.with_name(_SAFETENSORS).exists()}
-    return {name: file for name, file in files.items() if name not in has_twin}
+    unused = {name for name, file in files.items() if file.name == _PICKLE and file.with_name(_SAFETENSORS).exists()}
+    return {name: file for name, file in files.items() if name not in unused}
 
 
-def save_companions(
-    files: Mapping[str, Path], processor: PreTrainedTokenizerBase | ProcessorMixin | None, folder: Path
-) -> None:
+def save_companions(files: Mapping[str, Path], processor: Processor | None, folder: Path) -> None:
     """Copy the files into the folder, and save the tokenizer or processor over them."""
     for name, file in files.items():
         place = folder / name
@@ -117,9 +119,6 @@ def _module_patterns(folder: Path) -> list[str]:
 
 def _local_copy(origin: str, patterns: list[str]) -> Path | None:
     """The model's folder or, for one on the Hub, its folder in the cache, into which these files are fetched."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
-
     if os.path.isdir(origin):
         return Path(origin)
     if not patterns or not is_hub_id(origin):

@@ -6,24 +6,26 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..offloading.borrowing import take_over_offloaded
 from ..support.errors import PruningError
 from ..support.files import default_folder
 from ..support.internals import optional_file
+from .companions import Processor
 from .shards import saved_shapes, weight_files
 
 #: A config may ask for this many times the stored values, so that a missing head is named as such.
 _SLACK = 2
 _MOST_LAYERS = 10_000
-#: The sizes in bytes that are worth it, and that malloc does not map by itself.
+#: Tensors between these sizes in bytes get their own memory pages. malloc does that itself for larger ones.
 _OWN_PAGES = (1 << 12, 1 << 25)
 _PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
 
@@ -40,29 +42,30 @@ def _loading(name: str) -> Iterator[None]:
         raise PruningError(f"Cannot load the model {name!r}: {error}") from error
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str) -> PreTrainedConfig:
     with _loading(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def load_model(name: str, head: Any = None, **options: Any) -> Any:
+def load_model(name: str, head: type[transformers.AutoModel] | None = None, **options: object) -> PreTrainedModel:
     """Load it exactly: a tensor that the checkpoint lacks is an error here, not a warning.
 
     `head` is an Auto class to load it with. Then the head's own tensors may be new.
     """
     with _loading(name):
         _check_size(name, config := load_config(name))
-        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that `_whole` can name them
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that our error names them
         model, info = (head or _model_class(config)).from_pretrained(name, trust_remote_code=False, **options)
         if head:
             body = f"{model.base_model_prefix}."
             info["missing_keys"] = [key for key in info["missing_keys"] if key.startswith(body) and "pooler" not in key]
-        return _whole(name, model, info)
+        _check_complete(name, info)
+    return model
 
 
 def load_on_disk(
     name: str | os.PathLike[str], device: torch.device | str = "cpu", folder: str | os.PathLike[str] | None = None
-) -> Any:
+) -> PreTrainedModel:
     """Load a model that may be larger than memory, to prune and save as any other. Its weights stay on disk.
 
     Args:
@@ -78,13 +81,11 @@ def load_on_disk(
             raise PruningError(f"{name!r} has no safetensors weights, which keeping them on disk needs.")
         # transformers would map all the files at once, and all that it converts would stay in memory until the end.
         files = [safe_open(file, framework="pt", backend="pread") for file in weight_files(name)]
-        state = {key: _Unread(file.get_slice(key)) for file in files for key in file.offset_keys()}
-        options = {"device_map": {"": "disk"}, "offload_folder": offloaded, "output_loading_info": True}
+        state = {key: _LazyTensor(file.get_slice(key)) for file in files for key in file.offset_keys()}
         dtype = config.dtype or next(t.dtype for part in state.values() if (t := part[...]).is_floating_point())
-        model_class = _model_class(config)
-        model = _whole(
-            name, *model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **options)
-        )
+        options = {"dtype": dtype, "device_map": {"": "disk"}, "offload_folder": offloaded, "output_loading_info": True}
+        model, info = _model_class(config).from_pretrained(None, config=config, state_dict=state, **options)
+        _check_complete(name, info)
         model.name_or_path = model.config.name_or_path = name
         if model.can_generate() and optional_file(name, "generation_config.json"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
@@ -92,27 +93,27 @@ def load_on_disk(
     return model
 
 
-class _Unread:
-    """A tensor in a file. It is read into pages of its own, for malloc would keep what thousands of experts free."""
+class _LazyTensor:
+    """A tensor in a file. It is read into pages of its own, because malloc would not return freed memory."""
 
     def __init__(self, part: Any) -> None:
         self._part, self.get_dtype, self.get_shape = part, part.get_dtype, part.get_shape
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
+    def __getitem__(self, index: object) -> torch.Tensor:
         values = self._part[index]
         if not _OWN_PAGES[0] <= values.nbytes <= _OWN_PAGES[1]:
             return values
         return torch.frombuffer(mmap.mmap(-1, values.nbytes), dtype=values.dtype).view(values.shape).copy_(values)
 
 
-def check_depth(config: transformers.PreTrainedConfig) -> None:
+def check_depth(config: PreTrainedConfig) -> None:
     """Even without storage, a model takes time and memory to build for each layer."""
     depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
     if isinstance(depth, int) and depth > _MOST_LAYERS:
         raise PruningError(f"The config asks for {depth:,} layers, over the limit of {_MOST_LAYERS:,}.")
 
 
-def _check_size(name: str, config: Any) -> None:
+def _check_size(name: str, config: PreTrainedConfig) -> None:
     """transformers would allocate whatever the config asks for before it saw that the files disagree."""
     check_depth(config)
     files = weight_files(name)
@@ -125,24 +126,24 @@ def _check_size(name: str, config: Any) -> None:
         raise PruningError(f"The config of {name!r} asks for {wanted:,} parameters, and its files hold {stored:,}.")
 
 
-def _whole(name: str, model: Any, info: Any) -> Any:
-    for key, saved, wanted in sorted(info["mismatched_keys"]):
+def _check_complete(name: str, info: Mapping[str, Any]) -> None:
+    if info["mismatched_keys"]:
+        key, saved, wanted = min(info["mismatched_keys"])
         raise PruningError(f"In {name!r}, {key} is {list(saved)}, and the config implies {list(wanted)}.")
     if info["missing_keys"]:
         raise PruningError(f"{name!r} lacks tensors, among them {min(info['missing_keys'])}.")
-    return model
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     for architecture in config.architectures or ():
         model_class = getattr(transformers, architecture, None)
-        if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+        if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
             return model_class
     classes = transformers.MODEL_MAPPING[type(config)]
     return classes[0] if isinstance(classes, tuple) else classes
 
 
-def load_processor(name: str) -> Any:
+def load_processor(name: str) -> Processor | None:
     """The tokenizer or processor saved with a model, or None."""
     with _loading(name):
         if not any(optional_file(name, file) for file in _PROCESSOR_FILES):

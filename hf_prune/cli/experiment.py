@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,21 @@ from .recipe_data import Splits
 
 #: How many training examples a one-shot method calibrates on.
 _EXAMPLES = 2048
-_DEFAULTS: dict[str, Any] = {
+_TEST_BATCH_SIZE = 256
+_DEFAULTS = {
     "save_strategy": "no",
     "report_to": "none",
     "remove_unused_columns": False,
     "dataloader_pin_memory": False,
-    "per_device_eval_batch_size": 256,
+    "per_device_eval_batch_size": _TEST_BATCH_SIZE,
 }
 
 
-def _accuracy(prediction: Any) -> dict[str, float]:
+def _accuracy(prediction: "transformers.EvalPrediction") -> dict[str, float]:
     return {"accuracy": float((prediction.predictions.argmax(-1) == prediction.label_ids).mean())}
 
 
-def _build_model(description: Any, classes: int) -> Any:
+def _build_model(description: str | Mapping[str, object], classes: int) -> PreTrainedModel:
     """A pretrained text classifier by name, or a fresh image classifier from its config."""
     if isinstance(description, str):
         return load_model(description, transformers.AutoModelForSequenceClassification, num_labels=classes)
@@ -62,10 +63,10 @@ def check_targets(experiment: Experiment, splits: Splits) -> None:
 
 
 def _train(
-    model: Any, experiment: Experiment, splits: Splits, settings: dict[str, Any], folder: Path, seed: int
-) -> Any:
+    experiment: Experiment, splits: Splits, seed: int, model: PreTrainedModel, folder: Path, **changes: object
+) -> "transformers.Trainer":
     try:
-        args = transformers.TrainingArguments(str(folder), seed=seed, **{**_DEFAULTS, **settings})
+        args = transformers.TrainingArguments(str(folder), seed=seed, **{**_DEFAULTS, **experiment.training, **changes})
     except (TypeError, ValueError) as error:
         raise PruningError(f"The recipe's training settings are wrong: {error}") from error
     if args.eval_strategy != "no" and not len(splits.validation):
@@ -85,7 +86,9 @@ def _train(
     return trainer
 
 
-def _result(trainer: Any, splits: Splits, curve: list[dict[str, Any]], start: float) -> dict[str, Any]:
+def _result(
+    trainer: "transformers.Trainer", splits: Splits, curve: list[dict[str, float]], start: float
+) -> dict[str, object]:
     seconds, report = time.perf_counter() - start, pruning_report(trainer.model)
     validation = trainer.predict(splits.validation).metrics["test_accuracy"] if len(splits.validation) else None
     return {
@@ -100,8 +103,8 @@ def _result(trainer: Any, splits: Splits, curve: list[dict[str, Any]], start: fl
 
 def _evaluation(experiment: Experiment, splits: Splits) -> Evaluation:
     data = experiment.data
-    title = data.title or f"{data.name or 'local'} {data.test_split}{', local copy' * bool(data.name and data.path)}"
-    labelled = splits.batches(splits.test, _DEFAULTS["per_device_eval_batch_size"])
+    title = data.title or f"{data.name or 'local'} {data.test_split}{', local copy' if data.name and data.path else ''}"
+    labelled = splits.batches(splits.test, _TEST_BATCH_SIZE)
     return dataclasses.replace(experiment.evaluation, labelled=labelled, labelled_name=title)
 
 
@@ -113,7 +116,7 @@ def _save_and_print(result: Sweep, folder: Path) -> Sweep:
 
 def run_pretrained(
     experiment: Experiment, folder: Path, name: str, load: Callable[[str], PreTrainedModel]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Prune once, or sweep. Runs share their calibration through the cache."""
     assert isinstance(experiment.model, str)
     calibration, evaluation = experiment.calibration, experiment.evaluation
@@ -130,7 +133,7 @@ def run_pretrained(
 
 
 def run_training(
-    experiment: Experiment, splits: Splits, folder: Path, seed: int, name: str, dense: dict[int, Any]
+    experiment: Experiment, splits: Splits, folder: Path, seed: int, name: str, dense: dict[int, PreTrainedModel]
 ) -> Iterator[tuple[str | None, dict[str, Any]]]:
     """Yield the run's result, and then each control's under its name. The model is saved in `folder`.
 
@@ -144,34 +147,30 @@ def run_training(
     start = time.perf_counter()
     if experiment.pruning:
         apply_pruning(model, experiment.pruning, calibration=examples)
-    trainer = _train(model, experiment, splits, experiment.training, folder, seed)
+    train = functools.partial(_train, experiment, splits, seed)
+    trainer = train(model, folder)
     curve, steps = trainer.state.log_history, trainer.state.max_steps
     if experiment.finetune is not None:
-        trainer = _train(model, experiment, splits, {**experiment.training, **experiment.finetune}, folder, seed)
+        trainer = train(model, folder, **experiment.finetune)
     model.save_pretrained(folder)
     save_companions(companions_of(model, with_processor=False), splits.processor, folder)
     yield None, _result(trainer, splits, curve, start)
 
     if grid := experiment.sweep:
-        swept = sweep(
-            model, grid.methods, grid.sparsities, _evaluation(experiment, splits), examples, None, grid.budget
-        )
+        evaluation = _evaluation(experiment, splits)
+        swept = sweep(model, grid.methods, grid.sparsities, evaluation, examples, budget=grid.budget)
         _save_and_print(swept, folder / "sweep")
-    if experiment.pruning:
-        results = unpruned and Baseline(unpruned.to(model.device), _evaluation(experiment, splits)).compare(
-            model, unpruned
-        )
-        write_card(model, folder, results, name)
-    else:
+    if not experiment.pruning:
         dense[seed] = model
+        return
+    baseline = None if unpruned is None else Baseline(unpruned.to(model.device), _evaluation(experiment, splits))
+    write_card(model, folder, baseline.compare(model, unpruned) if baseline else None, name)
 
     if isinstance(experiment.pruning, IMPConfig):  # a control gets what one round got
         steps //= (experiment.pruning.rounds or 0) + 1
-    for control in experiment.controls if experiment.pruning else ():
+    for control in experiment.controls:
         rival, start = control_ticket(model, control, seed + 1_000), time.perf_counter()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # its checkpoints must not replace the run's
-            trainer = _train(
-                rival, experiment, splits, {**experiment.training, "max_steps": steps}, Path(scratch), seed
-            )
+            trainer = train(rival, Path(scratch), max_steps=steps)
             result = _result(trainer, splits, trainer.state.log_history, start)
         yield control, result

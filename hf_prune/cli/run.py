@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..checkpoint.pretrained import load_processor
 from ..evaluation.plots import plot_curves, plot_gate_histograms
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     load = functools.partial(options.load_on_device, device=args.device, low_memory=args.low_memory)
     output = args.output or Path("outputs", Path(args.recipe).stem)
     final = Path(output).expanduser().resolve()
-    results: dict[str, list[dict[str, Any]]] = {}
+    results: dict[str, list[dict[str, object]]] = {}
     table = ""
     with output_folder(output, args.overwrite, inputs) as folder:
         try:
@@ -77,10 +78,10 @@ def _apply_training_options(experiment: Experiment, args: argparse.Namespace) ->
 
 
 def _results(
-    experiments: dict[str, Experiment], folder: Path, final: Path, load: Callable[[str], Any]
-) -> Iterator[tuple[str, dict[str, Any]]]:
+    experiments: dict[str, Experiment], folder: Path, final: Path, load: Callable[[str], PreTrainedModel]
+) -> Iterator[tuple[str, dict[str, object]]]:
     """Each run's name and result. The files in `folder` will move to `final`."""
-    loaded: dict[str, tuple[Splits, dict[int, Any]]] = {}
+    loaded: dict[str, tuple[Splits, dict[int, PreTrainedModel]]] = {}
     for name, experiment in experiments.items():
         if experiment.training is None:
             gc.collect()
@@ -109,7 +110,7 @@ def _results(
 
 
 def _row(name: str, results: list[dict[str, Any]]) -> list[str]:
-    def mean(values: list[Any], form: str) -> str:
+    def mean(values: list[float], form: str) -> str:
         return "" if None in values else format(statistics.mean(values), form)
 
     accuracies = [result["accuracy"] for result in results]

@@ -4,17 +4,13 @@ import fnmatch
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ..checkpoint.companions import (
-    LICENCE_FILES,
-    PROCESSOR_FILES,
-    TOKENIZER_FILES,
-    companions_of,
-    files_in,
-    pipeline_files,
-    save_companions,
-)
+import huggingface_hub as hub
+from transformers import PreTrainedModel
+
+from ..checkpoint import companions
+from ..checkpoint.companions import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES, Processor, files_in
 from ..checkpoint.pretrained import load_model, load_processor
 from ..checkpoint.saving import is_weights
 from ..checkpoint.shards import weight_files
@@ -39,10 +35,10 @@ _PUBLISHED = ("config.json", "generation_config.json", CONFIG_NAME, *PROCESSOR_F
 
 
 def push(
-    model: Any,
+    model: PreTrainedModel | str | os.PathLike[str],
     repo_id: str,
     results: Results | None = None,
-    tokenizer: Any = None,
+    tokenizer: Processor | Literal[False] | None = None,
     *,
     private: bool | None = None,
     token: str | bool | None = None,
@@ -50,7 +46,7 @@ def push(
     max_shard_size: int | str | None = None,
     tags: str | list[str] | None = None,
     **commit: Any,
-) -> Any:
+) -> hub.CommitInfo:
     """Upload weights, tokenizer, card and plots, and delete the weights that they replace. Return the commit.
 
     Args:
@@ -62,9 +58,7 @@ def push(
         revision: A branch, which is made if need be.
         commit: `commit_message`, `commit_description` or `create_pr`.
     """
-    from huggingface_hub import HfApi, get_token
-
-    if not (token if isinstance(token, str) else token is not False and get_token()):
+    if not (token if isinstance(token, str) else token is not False and hub.get_token()):
         raise PruningError("Pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
     with tempfile.TemporaryDirectory(prefix="hf_prune-push-") as staging:
         if isinstance(model, str | os.PathLike):
@@ -79,7 +73,7 @@ def push(
             files = files_in(folder, ["**/*"])
         origin = model.config.name_or_path
         results = matching_results(model, results, *([Path(origin)] if os.path.isdir(origin) else []))
-        api, generated = HfApi(token=token), Path(staging, "card")
+        api, generated = hub.HfApi(token=token), Path(staging, "card")
         try:
             repo = _open_repo(api, repo_id, private, revision)
             remote = {file.rfilename for file in repo.siblings or ()}
@@ -87,17 +81,17 @@ def push(
                 old = Path(api.hf_hub_download(repo.id, name, revision=repo.sha))
                 if name == RESULTS_NAME:
                     results = matching_results(model, results, old.parent)
-                elif not authors_text(card):
-                    card = _with_metadata_of(card, read_card(old))
+                elif not authors_text(card) and (remote_card := read_card(old)):
+                    card = _with_metadata_of(card, remote_card)
             card = build_card(model, repo.id, results, card, folder, generated)
-            card.data["tags"] = list(
-                dict.fromkeys(
-                    [*card.data["tags"], *(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
-                )
-            )
+            given_tags = [tags] if isinstance(tags, str) else tags or []
+            card.data["tags"] = list(dict.fromkeys([*card.data["tags"], *(model.model_tags or ()), *given_tags]))
             card.save(generated / CARD_NAME)
             files |= {file.name: file for file in generated.iterdir()}
-            return _commit(api, repo, files, remote, {"revision": revision, **commit})
+            commit |= {"revision": revision, "commit_message": commit.get("commit_message") or "Upload pruned model"}
+            deletions = map(hub.CommitOperationDelete, _replaced(remote, files))
+            additions = (hub.CommitOperationAdd(name, file) for name, file in files.items())
+            return api.create_commit(repo.id, [*deletions, *additions], parent_commit=repo.sha, **commit)
         except PruningError:
             raise
         except Exception as error:  # the Hub client and its HTTP library share no base class
@@ -107,17 +101,17 @@ def push(
             ) from error
 
 
-def _save(model: Any, tokenizer: Any, folder: Path, max_shard_size: int | str) -> None:
+def _save(model: PreTrainedModel, tokenizer: Processor | bool | None, folder: Path, max_shard_size: int | str) -> None:
     check_publishable(model)
     origin = model.config.name_or_path
-    companions = companions_of(model, with_processor=tokenizer is None)
+    files = companions.companions_of(model, with_processor=tokenizer is None)
     if tokenizer is None and (os.path.isdir(origin) or is_hub_id(origin)):
         tokenizer = load_processor(origin)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    save_companions(companions, None if tokenizer is False else tokenizer, folder)
+    companions.save_companions(files, None if tokenizer is False else tokenizer, folder)
 
 
-def _open_repo(api: Any, repo_id: str, private: bool | None, revision: str | None) -> Any:
+def _open_repo(api: hub.HfApi, repo_id: str, private: bool | None, revision: str | None) -> hub.ModelInfo:
     repo = api.model_info(api.create_repo(repo_id, private=private, exist_ok=True).repo_id)
     if private and not repo.private:
         raise PruningError(f"{repo.id} exists and is public. Make it private on the Hub first, or choose another name.")
@@ -128,14 +122,14 @@ def _open_repo(api: Any, repo_id: str, private: bool | None, revision: str | Non
     return api.model_info(repo.id, revision=revision)
 
 
-def _with_metadata_of(local: Any, remote: Any) -> Any:
+def _with_metadata_of(local: hub.ModelCard | None, remote: hub.ModelCard) -> hub.ModelCard:
     for key, value in authors_metadata(local).items():
         if key != "model-index":
-            remote.data[key] = [*(remote.data.tags or ()), *value] if key == "tags" else value
+            remote.data[key] = [*(remote.data.get("tags") or ()), *value] if key == "tags" else value
     return remote
 
 
-def _files(folder: Path, card: Any) -> dict[str, Path]:
+def _files(folder: Path, card: hub.ModelCard | None) -> dict[str, Path]:
     """The weights that transformers would load, the files that go with them, and the pictures in the author's text."""
     weights = [Path(file).relative_to(folder).as_posix() for file in weight_files(str(folder))]
     if not weights:
@@ -145,18 +139,11 @@ def _files(folder: Path, card: Any) -> dict[str, Path]:
     processor = load_processor(str(folder))
     vocabularies = getattr(getattr(processor, "tokenizer", processor), "vocab_files_names", {}).values()
     named = {name: folder / name for name in (*weights, *pictures(card, folder))}
-    return named | files_in(folder, [*_PUBLISHED, *vocabularies]) | pipeline_files(folder)
+    return named | files_in(folder, [*_PUBLISHED, *vocabularies]) | companions.pipeline_files(folder)
 
 
-def _commit(api: Any, repo: Any, files: dict[str, Path], remote: set[str], options: dict[str, Any]) -> Any:
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
+def _replaced(remote: set[str], files: dict[str, Path]) -> list[str]:
+    """The repository's files that belong to the earlier model, and that no new file overwrites."""
     ours = (*PLOTS, RESULTS_NAME, CONFIG_NAME, *(TOKENIZER_FILES if "tokenizer_config.json" in files else ()))
-    stale = [
-        name
-        for name in sorted(remote - files.keys())
-        if is_weights(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in ours)
-    ]
-    operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(name, file) for name, file in files.items())]
-    options["commit_message"] = options.get("commit_message") or "Upload pruned model"
-    return api.create_commit(repo.id, operations, parent_commit=repo.sha, **options)
+    left = sorted(remote - files.keys())
+    return [name for name in left if is_weights(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in ours)]

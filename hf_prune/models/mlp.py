@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
 
@@ -16,7 +15,7 @@ class MLPConfig(ChainConfig):
     num_channels: int = 3
     hidden_sizes: Sequence[int] = (512, 256, 128)
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: object) -> None:
         self.hidden_sizes = list(self.hidden_sizes)
         super().__post_init__(**kwargs)
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,8 +16,6 @@ from .interrupts import uninterrupted
 
 def default_folder() -> Path:
     """In the Hugging Face cache. It may not exist yet."""
-    from huggingface_hub import constants
-
     return Path(constants.HF_ASSETS_CACHE, "hf_prune").expanduser()
 
 

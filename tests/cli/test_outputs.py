@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import HfApi
 from safetensors.torch import load_file, save_file
 
-from hf_prune import MagnitudeConfig, apply_pruning, pruning_report
+from hf_prune import GradualConfig, MagnitudeConfig, apply_pruning, pruning_report
 from hf_prune.cli.main import main
 from hf_prune.hub import push
 from tests import tiny
@@ -233,3 +233,18 @@ def test_an_option_without_effect_is_refused(kind, option, message, capsys):
 def test_a_training_recipe_refuses_what_it_cannot_honour(option, capsys):
     assert main(["run", "cifar10_gates", "data.path=nowhere", option]) == 1
     assert option.partition("=")[0].removeprefix("training.") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["prune", "run"])
+def test_a_checkpoint_from_the_middle_of_training_is_refused(kind, capsys):
+    apply_pruning(tiny.build("llama"), GradualConfig(sparsity=0.5)).save_pretrained("model")
+    assert main(command(kind)) == 1
+    assert "being pruned in training" in capsys.readouterr().err
+
+
+def test_installed_structures_are_imported(tmp_path, monkeypatch, capsys):
+    about = {"METADATA": "Name: extra\n", "entry_points.txt": "[hf_prune.structures]\nrings = no_such_module\n"}
+    write(tmp_path / "site" / "extra-1.0.dist-info", about)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert main(command("prune")) == 0
+    assert "no_such_module, for the structure rings" in capsys.readouterr().err
