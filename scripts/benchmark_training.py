@@ -114,6 +114,7 @@ def main() -> None:
     print(machine())
     path = args.data and str(Path(args.data, "cifar10"))
     splits = load_splits(Data(name="uoft-cs/cifar10", path=path, input="img", flip=True, shift=4), None, {})
+    assert isinstance(splits.train, Images)
     epochs = {"hf_prune": partial(gated_epoch, splits), "plain": partial(plain_epoch, PlainImages(splits.train))}
     seconds = median_seconds(epochs, rounds=3)
     print(f"a gated epoch: hf_prune {seconds['hf_prune']:.1f} s, plain {seconds['plain']:.1f} s", flush=True)

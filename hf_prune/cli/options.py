@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
 from ..data.files import is_plain_text
-from ..data.sources import TextSource, is_hub_id, open_split
+from ..data.sources import TextSource, open_split
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from ..support.checks import check_keys
@@ -79,12 +80,12 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     add_resources(parser)
 
 
-def text_from(name: Any, args: argparse.Namespace, split: str | None = None) -> Any:
+def text_from(name: object, args: argparse.Namespace, split: str | None = None) -> object:
     """The name as it is or, if it may be a table's and options say how to read that, as a source."""
-    options = {"column": args.text_column, "template": args.text_template, "split": split}
-    given: Any = {key: value for key, value in options.items() if value is not None}
     may_be_table = isinstance(name, str) and not (names_statistics(name) or is_plain_text(Path(name)))
-    return TextSource(name, **given) if given and may_be_table else name
+    if may_be_table and (args.text_column, args.text_template, split) != (None, None, None):
+        return TextSource(name, column=args.text_column, template=args.text_template, split=split)
+    return name
 
 
 def add_resources(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +106,7 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
     names_text = args.eval_text or vars(args).get("calibration") or "data" in dict(vars(args).get("heal") or ())
     if (args.text_column or args.text_template) and not names_text:
         raise PruningError("--text-column and --text-template would have no effect: they need a table of texts.")
-    texts: dict[str, Any] = {}
+    texts: dict[str, object] = {}
     for text in args.eval_text:
         named = re.fullmatch(r"([\w -]+)=(.+)", text)
         domain = {named[1]: named[2]} if named else named_texts(text)
@@ -135,12 +136,11 @@ def _task(text: str) -> Task:
 
 def _labelled(data: str, split: str, local_data: str | None) -> dict[str, Any]:
     source = TextSource(data)
-    hub_name = " ".join(filter(None, (source.data, source.name, split)))
-    name = hub_name if is_hub_id(source.data) else Path(data).resolve().name
+    name = " ".join(filter(None, (source.data, source.name, split))) if source.is_on_hub else Path(data).resolve().name
     return {"labelled": open_split(data, split, local_data), "labelled_name": name}
 
 
-def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> Any:
+def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> PreTrainedModel:
     """Under torchrun, each process takes the accelerator of its own number."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device is None and accelerator is not None and "LOCAL_RANK" in os.environ:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.resources
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,12 @@ class Experiment:
     seeds: list[int] = field(default_factory=lambda: [0])
 
 
-def shipped_recipes() -> dict[str, Any]:
+def shipped_recipes() -> dict[str, Traversable]:
     files = sorted(importlib.resources.files("hf_prune.recipes").iterdir(), key=lambda file: file.name)
     return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
 
 
-def _find(name: str) -> Any:
+def _find(name: str) -> Traversable:
     """The file of this path, or else the recipe of this name."""
     if (file := Path(name).expanduser()).is_file():
         return file
@@ -69,7 +70,7 @@ def _find(name: str) -> Any:
 
 
 def read_recipe(
-    path: str, overrides: Iterable[tuple[str, Any]], only: Iterable[str] = (), run_code: bool = False
+    path: str, overrides: Iterable[tuple[str, object]], only: Iterable[str] = (), run_code: bool = False
 ) -> dict[str, Experiment]:
     """Return the recipe's runs by name. Each is the recipe with its own overrides, and then the given ones."""
     recipe = read_yaml(_find(path))
@@ -92,7 +93,7 @@ def read_recipe(
     return experiments
 
 
-def _override(values: dict[str, Any], key: str, value: Any) -> None:
+def _override(values: dict[str, object], key: str, value: object) -> None:
     """Set a dotted key. A section that a run has switched off stays off."""
     *sections, last = key.split(".")
     for section in sections:
@@ -102,11 +103,12 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     values[last] = value
 
 
-def _check_training(section: str, values: Any) -> None:
+def _check_training(section: str, given: object) -> None:
     from transformers import TrainingArguments
 
+    values = mapping(section, given)
     defaults = {entry.name: entry.default for entry in dataclasses.fields(TrainingArguments)}
-    check_keys(section, mapping(section, values), defaults.keys() - {"output_dir", "seed"})
+    check_keys(section, values, defaults.keys() - {"output_dir", "seed"})
     for key, value in values.items():
         if type(defaults[key]) in (int, float):
             check_number(f"{section}.{key}", value)
@@ -116,7 +118,7 @@ def _check_training(section: str, values: Any) -> None:
             check_type(f"{section}.{key}", value, bool)
 
 
-def _experiment(values: dict[str, Any], run_code: bool) -> Experiment:
+def _experiment(values: dict[str, object], run_code: bool) -> Experiment:
     experiment = build(Experiment, "A recipe", values)
     pruning = None if experiment.pruning is None else mapping("pruning", experiment.pruning)
     if experiment.sweep is not None:
@@ -147,8 +149,8 @@ def _check_training_run(experiment: Experiment) -> None:
     data = experiment.data = build(Data, "data", experiment.data)
     if not (data.name or data.path):
         raise PruningError("data needs a Hub name or a local path.")
-    for name in ("validation_size", "shift", *(["max_train_size"] if data.max_train_size is not None else [])):
-        check_integer(f"data.{name}", getattr(data, name), 0)
+    for name in ("validation_size", "shift", "max_train_size"):
+        check_integer(f"data.{name}", getattr(data, name) or 0, 0)
     _check_training("training", experiment.training)
     _check_training("finetune", experiment.finetune or {})
     if not experiment.seeds:

@@ -1,6 +1,6 @@
 """A recipe's data, ready for the Trainer. Images are decoded once, and augmented a batch at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import BaseImageProcessor, DataCollatorWithPadding, PreTrainedTokenizerBase, ViTImageProcessorPil
 
 from ..checkpoint.pretrained import load_config
 from ..data.columns import find_column
 from ..data.labels import class_names, class_numbers, declared_names
-from ..data.readers import Rows, read_split
+from ..data.readers import Rows, Table, read_split
 from ..data.sources import open_split
 from ..evaluation.labelled import checked_texts
 from ..support.errors import PruningError
 from .recipe import Data
 
 
-class Images(torch.utils.data.Dataset[Any]):
+class Images(torch.utils.data.Dataset[dict[str, Tensor]]):
     """Pixels as bytes, [images, channels, height, width]. A batch comes out standardised."""
 
     def __init__(
@@ -46,21 +47,21 @@ class Images(torch.utils.data.Dataset[Any]):
         return {"pixel_values": pixels.sub_(self.mean).div_(self.std), "labels": self.labels[indices]}
 
 
-def _as_is(batch: Any) -> Any:
-    return batch
+#: Images, or each text's token ids and label.
+Split = Images | list[dict[str, object]]
 
 
 @dataclass
 class Splits:
-    train: Any
-    validation: Any
-    test: Any
-    collate: Callable[[Any], Any]
+    train: Split
+    validation: Split
+    test: Split
+    collate: Callable[..., object]
     classes: int
     #: The tokenizer, or an image processor that standardises as the training did.
-    processor: Any = None
+    processor: PreTrainedTokenizerBase | BaseImageProcessor
 
-    def batches(self, split: Any, size: int, most: int | None = None) -> list[Any]:
+    def batches(self, split: Split, size: int, most: int | None = None) -> list[Any]:
         """A split, or its first examples, as the model's inputs."""
         rows = range(len(split))[:most]
         parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
@@ -70,7 +71,7 @@ class Splits:
         ]
 
 
-def load_splits(data: Data, tokenizer: Any, model: str | dict[str, Any]) -> Splits:
+def load_splits(data: Data, tokenizer: PreTrainedTokenizerBase | None, model: str | dict[str, object]) -> Splits:
     """Load images, or text if there is a tokenizer. The validation split is the same for every seed."""
     train, test = _read(data, data.train_split), _read(data, data.test_split)
     if data.validation_size >= len(train):
@@ -80,40 +81,29 @@ def load_splits(data: Data, tokenizer: Any, model: str | dict[str, Any]) -> Spli
     labels, test_labels = _labels(train, test, data.label, model)
     classes = int(max(labels.max(), test_labels.max())) + 1
     if tokenizer is not None:
-        from transformers import DataCollatorWithPadding
-
-        def encode(split: Any, split_labels: Tensor, rows: Any) -> list[dict[str, Any]]:
-            texts = checked_texts(_cells(split, data.input), data.input)
-            ids = tokenizer([texts[row] for row in rows], truncation=True)["input_ids"] if len(rows) else []
-            return [{"input_ids": x, "labels": int(split_labels[row])} for x, row in zip(ids, rows, strict=True)]
-
-        parts = (
-            (train, labels, rest.tolist()),
-            (train, labels, validation.tolist()),
-            (test, test_labels, range(len(test))),
-        )
-        encoded = [encode(*part) for part in parts]
-        return Splits(encoded[0], encoded[1], encoded[2], DataCollatorWithPadding(tokenizer), classes, tokenizer)
+        kept, held_out = (_encode(train, labels, part.tolist(), data.input, tokenizer) for part in (rest, validation))
+        tested = _encode(test, test_labels, range(len(test)), data.input, tokenizer)
+        return Splits(kept, held_out, tested, DataCollatorWithPadding(tokenizer), classes, tokenizer)
     pixels = _pixels(train, data.input)
     std, mean = torch.std_mean(pixels[rest[:5000]].float(), dim=(0, 2, 3), keepdim=True)
+    image_mean, image_std = ((values.flatten() / 255).tolist() for values in (mean, std))
     return Splits(
         Images(pixels[rest], labels[rest], mean, std, data.flip, data.shift),
         Images(pixels[validation], labels[validation], mean, std),
         Images(_pixels(test, data.input), test_labels, mean, std),
-        _as_is,
+        torch.utils.data.default_convert,
         classes,
-        _image_processor(mean, std),
+        ViTImageProcessorPil(do_resize=False, image_mean=image_mean, image_std=image_std),
     )
 
 
-def _image_processor(mean: Tensor, std: Tensor) -> Any:
-    from transformers import ViTImageProcessorPil
+def _encode(table: Table, labels: Tensor, rows: Sequence[int], name: str, tokenizer: PreTrainedTokenizerBase) -> Split:
+    texts = checked_texts(_cells(table, name), name)
+    ids = tokenizer([texts[row] for row in rows], truncation=True)["input_ids"] if rows else []
+    return [{"input_ids": x, "labels": int(labels[row])} for x, row in zip(ids, rows, strict=True)]
 
-    image_mean, image_std = ((values.flatten() / 255).tolist() for values in (mean, std))
-    return ViTImageProcessorPil(do_resize=False, image_mean=image_mean, image_std=image_std)
 
-
-def _read(data: Data, split: str) -> Any:
+def _read(data: Data, split: str) -> Table:
     origin = data.path or data.name or ""
     if Path(origin).expanduser().is_file():
         raise PruningError(f"{origin!r} is one file. A recipe needs a folder with a file for each split.")
@@ -123,25 +113,23 @@ def _read(data: Data, split: str) -> Any:
     return table
 
 
-def _cells(table: Any, name: str) -> list[Any]:
+def _cells(table: Table, name: str) -> list[object]:
     column = find_column(name, table.column_names, "The data")
     return [row[column] for row in table] if isinstance(table, Rows) else table.with_format("arrow")[column].to_pylist()
 
 
-def _labels(train: Any, test: Any, name: str, model: str | dict[str, Any]) -> tuple[Tensor, ...]:
+def _labels(train: Table, test: Table, name: str, model: str | dict[str, object]) -> tuple[Tensor, ...]:
     """Both splits' labels as the model's class numbers. They are read together, so that they mean the same."""
     names = class_names(load_config(model) if isinstance(model, str) else SimpleNamespace(**model))
-    declared, declared_in_test = (
-        declared_names(t, find_column(name, t.column_names, "The data")) for t in (train, test)
-    )
-    test_labels = _cells(test, name)
+    declared, declared_in_test = declared_names(train, name), declared_names(test, name)
+    test_labels: Sequence[object] = _cells(test, name)
     if declared and declared != declared_in_test:
         test_labels = class_numbers(test_labels, {text: n for n, text in enumerate(declared)}, declared_in_test)
     numbers = class_numbers([*_cells(train, name), *test_labels], names, declared)
     return torch.tensor(numbers).split([len(train), len(test)])
 
 
-def _pixels(split: Any, column: str) -> Tensor:
+def _pixels(split: Table, column: str) -> Tensor:
     import datasets
 
     cells = _cells(split, column)

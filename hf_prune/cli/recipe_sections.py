@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ..calibration.statistics import names_statistics
 from ..config import PruningConfig
@@ -17,6 +17,7 @@ from ..workflow.one_shot import Healing
 #: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,
 #: for lm-eval's part of it is pickled.
 _NOT_IN_RECIPES = ("run_code", "labelled", "labelled_name", "local_data", "cache")
+Section = TypeVar("Section", bound=Any)
 
 
 @dataclass(kw_only=True)
@@ -32,9 +33,10 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
     return value
 
 
-def build(record: Any, what: str, values: Any) -> Any:
-    fields = dataclasses.fields(record)
-    check_keys(what, mapping(what, values), [entry.name for entry in fields])
+def build(record: type[Section], what: str, given: object) -> Section:
+    """A dataclass from a recipe's mapping, whose keys and types are checked."""
+    fields, values = dataclasses.fields(record), mapping(what, given)
+    check_keys(what, values, [entry.name for entry in fields])
     for entry in fields:
         if entry.default is entry.default_factory is dataclasses.MISSING and values.get(entry.name) is None:
             raise PruningError(f"{what} needs the key {entry.name!r}.")
@@ -43,21 +45,20 @@ def build(record: Any, what: str, values: Any) -> Any:
     return record(**values)
 
 
-def _sources(what: str, value: Any) -> list[TextSource]:
+def _sources(what: str, value: object) -> list[TextSource]:
     items = value if isinstance(value, list) else [value]
     sources = [TextSource(item) if isinstance(item, str) else item for item in items]
     return [source if isinstance(source, TextSource) else build(TextSource, what, source) for source in sources]
 
 
-def read_calibration(value: Any, local_data: str | None) -> Any:
+def read_calibration(value: object, local_data: str | None) -> str | list[TextSource]:
     """A list of sources. One name stays as it is, for it may be that of saved statistics."""
-    sources = [
-        located(source, local_data) for source in (DEFAULT_MIX if value is None else _sources("calibration", value))
-    ]
+    given = DEFAULT_MIX if value is None else _sources("calibration", value)
+    sources = [located(source, local_data) for source in given]
     return value if isinstance(value, str) and sources[0].data == value else sources
 
 
-def read_healing(values: Any, calibration: Any, local_data: str | None) -> Healing:
+def read_healing(values: object, calibration: object, local_data: str | None) -> Healing:
     """The fields of `HealConfig`, and `data`. That defaults to the calibration's, unless that is statistics."""
     settings = dict(mapping("heal", values))
     check_keys("heal", settings, ["data", *(entry.name for entry in dataclasses.fields(HealConfig))])
@@ -84,7 +85,7 @@ def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Eval
     return Evaluation(**{**values, "texts": domains, "tasks": tasks}, run_code=run_code, local_data=local_data)
 
 
-def read_grid(values: Any, pruning: Mapping[str, Any]) -> Grid:
+def read_grid(values: object, pruning: Mapping[str, object]) -> Grid:
     grid = build(Grid, "sweep", values)
     if not grid.sparsities:
         raise PruningError("sweep.sparsities is empty. Give a list such as [0.1, 0.2].")

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+from collections.abc import Callable
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import yaml
@@ -14,7 +16,7 @@ _MOST_BYTES = 100_000
 _MOST_ALIASES = 30
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 #: YAML 1.1 reads `2:4` as 124, `010` as 8, and `1e-4` and `25%` as text.
-_SCALARS: dict[str, tuple[str, Any]] = {
+_SCALARS: dict[str, tuple[str, Callable[[str], object]]] = {
     "!pattern": (r"\d+:\d+", str),
     "!decimal": (r"0\d+", int),
     "!scientific": (rf"-?{_NUMBER}[eE][-+]?\d+", float),
@@ -23,14 +25,14 @@ _SCALARS: dict[str, tuple[str, Any]] = {
 
 
 class _Loader(yaml.SafeLoader):
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
             for tag, (pattern, _) in _SCALARS.items():
                 if re.fullmatch(pattern, value):
                     return tag
         return super().resolve(kind, value, implicit)
 
-    def compose_mapping_node(self, anchor: Any) -> Any:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would let the last of two equal keys win."""
         node, seen = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
@@ -40,15 +42,11 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _construct(loader: Any, node: Any) -> Any:
-    return _SCALARS[node.tag][1](loader.construct_scalar(node))
-
-
 for _tag in _SCALARS:
-    _Loader.add_constructor(_tag, _construct)
+    _Loader.add_constructor(_tag, lambda loader, node: _SCALARS[node.tag][1](node.value))
 
 
-def _unshared(value: Any) -> Any:
+def _unshared(value: object) -> object:
     """A copy in which an override of one alias cannot reach the others."""
     if isinstance(value, dict):
         return {key: _unshared(item) for key, item in value.items()}
@@ -68,12 +66,12 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise PruningError(f"{origin} is not valid YAML: {error}") from error
 
 
-def read_yaml(file: Any) -> Any:
+def read_yaml(file: Traversable) -> object:
     with file.open("rb") as stream:
         return parse_yaml(stream.read(_MOST_BYTES + 1), str(file))
 
 
-def value(text: str) -> Any:
+def value(text: str) -> object:
     """An argparse type for one value."""
     try:
         return parse_yaml(text, repr(text))
@@ -81,7 +79,7 @@ def value(text: str) -> Any:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def setting(text: str) -> tuple[str, Any]:
+def setting(text: str) -> tuple[str, object]:
     """An argparse type for KEY=VALUE."""
     key, equals, rest = text.partition("=")
     if not equals:

@@ -1,16 +1,14 @@
 """From a conversation to its text, by the tokenizer's chat template."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from ..support.errors import PruningError
 from .columns import by_plain_name, plain
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Message = Mapping[str, object]
 #: ShareGPT's keys and roles, and those of chat templates.
@@ -32,8 +30,6 @@ def from_json(value: object) -> object:
 
 
 def render_chat(messages: Sequence[Message], tools: object, tokenizer: PreTrainedTokenizerBase, owner: str) -> str:
-    from jinja2 import TemplateError
-
     if not messages:
         return ""
     given = [_clean_message(message, owner) for message in messages]

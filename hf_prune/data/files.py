@@ -51,10 +51,10 @@ def local_copy(root: str | os.PathLike[str], hub_id: str) -> Path:
 def data_files(path: Path, split: str | None = None) -> list[Path]:
     """The file itself, or a folder's files of one split. With no split, all but those held out from a `train` split."""
     if not path.is_dir():
-        return all_files(path)
+        return _all_files(path)
     splits = split_files(path)
     if split is None:
-        return [file for file in all_files(path) if "train" not in splits or _split_of(file, path) not in _HELD_OUT]
+        return [file for file in _all_files(path) if "train" not in splits or _split_of(file, path) not in _HELD_OUT]
     if split not in splits:
         raise PruningError(
             f"{str(path)!r} has the splits {list(splits)!s:.200}, not {split!r}.{suggest(split, splits)}"
@@ -66,7 +66,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
     """A folder's files by split: `NAME.csv` or the shards `NAME-0-of-2.csv`, or else all that mention a usual split."""
     mentioned: dict[str, list[Path]] = {}
     named: dict[str, list[Path]] = {}
-    for file in sorted(all_files(folder), key=lambda file: _ENDINGS.index(ending(file))):
+    for file in sorted(_all_files(folder), key=lambda file: _ENDINGS.index(ending(file))):
         if split := _split_of(file, folder):
             mentioned.setdefault(split, []).append(file)
         if file.parent == folder and ending(file) not in _DOCUMENTS:
@@ -84,7 +84,7 @@ def _split_of(file: Path, folder: Path) -> str | None:
     return splits.pop() if len(splits) == 1 and ending(file) not in _DOCUMENTS else None
 
 
-def all_files(path: Path) -> list[Path]:
+def _all_files(path: Path) -> list[Path]:
     """The file itself, or the data files at any depth of a folder, without hidden ones and the likes of a README."""
     if not path.exists():
         raise PruningError(f"There is no file or folder {str(path)!r}.")

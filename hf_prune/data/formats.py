@@ -60,7 +60,7 @@ def _unwrapped(value: object) -> list[object]:
 def csv_rows(text: str, usual_separator: str) -> Iterator[Row]:
     """The rows below the header, with every cell as text. Blank rows and unnamed columns are left out."""
     csv.field_size_limit(2**31 - 1)
-    separator = max(dict.fromkeys(usual_separator + ",;\t|"), key=lambda candidate: _fit(text, candidate))
+    separator = max(dict.fromkeys(usual_separator + ",;\t|"), key=lambda candidate: _table_likeness(text, candidate))
     quoted = separator != "\t" or _quotes_enclose_cells(text)
     reader = _reader(text, separator, quoted, strict=True)
     titles = _header_index(list(itertools.islice(_reader(text, separator, quoted), _SAMPLE_ROWS)))
@@ -71,9 +71,9 @@ def csv_rows(text: str, usual_separator: str) -> Iterator[Row]:
             raise ValueError(f"it has two columns called {repeated[0]!r}.")
         line = reader.line_num
         for cells in reader:
-            if _filled(cells[len(header) :]):
+            if _count_filled(cells[len(header) :]):
                 raise csv.Error(f"it has more cells than the header {header}")
-            if _filled(cells):
+            if _count_filled(cells):
                 yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
             line = reader.line_num
     except csv.Error as error:
@@ -84,11 +84,11 @@ def csv_rows(text: str, usual_separator: str) -> Iterator[Row]:
 
 
 def _reader(text: str, separator: str, quoted: bool = True, strict: bool = False) -> "_csv.Reader":
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(_lines(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+    quote = '"' if quoted else None
+    return csv.reader(_lines(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=strict)
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(map(bool, map(str.strip, cells)))
 
 
@@ -98,22 +98,22 @@ def _has_usual_name(cells: list[str]) -> bool:
 
 def _header_index(rows: list[list[str]]) -> int:
     """The first row with a usual name at the top or below the first gap, or else the first as full as most are."""
-    filled = [index for index, cells in enumerate(rows) if _filled(cells)]
+    filled = [index for index, cells in enumerate(rows) if _count_filled(cells)]
     below_gap = [index for above, index in itertools.pairwise(filled) if index > above + 1]
     for index in (*filled[:1], *below_gap[:1]):
         if _has_usual_name(rows[index]):
             return index
     # The first cell does not count: a title is there, and the header of an index column is empty.
-    widths = {index: _filled(rows[index][1:]) for index in filled}
+    widths = {index: _count_filled(rows[index][1:]) for index in filled}
     return next((index for index in filled if widths[index] >= statistics.median_high(widths.values())), 0)
 
 
-def _fit(text: str, separator: str) -> tuple[bool, bool, int]:
+def _table_likeness(text: str, separator: str) -> tuple[bool, bool, int]:
     """How much the file's start looks like a table when it is split on this separator. More is better."""
     rows = list(itertools.islice(_reader(text, separator), _SAMPLE_ROWS)) or [[]]
     index = _header_index(rows)
     header = rows[index]
-    is_table = len(header) > 1 and not any(_filled(cells[len(header) :]) for cells in rows[index:])
+    is_table = len(header) > 1 and not any(_count_filled(cells[len(header) :]) for cells in rows[index:])
     return _has_usual_name(header), is_table, -index
 
 

@@ -17,7 +17,8 @@ def class_names(config: object) -> dict[str, int]:
 
 def declared_names(table: object, column: str) -> list[str]:
     """What the numbers in a `ClassLabel` column stand for. Other columns declare nothing."""
-    return getattr((getattr(table, "features", None) or {}).get(column), "names", [])
+    features = getattr(table, "features", None) or {}
+    return getattr(features.get(by_plain_name(features).get(plain(column))), "names", [])
 
 
 def class_numbers(labels: Sequence[object], names: Mapping[str, int], declared: Sequence[str] = ()) -> list[int]:
@@ -41,7 +42,13 @@ def class_numbers(labels: Sequence[object], names: Mapping[str, int], declared: 
             )
     else:
         by_name = {label: named(number) if named(label) is None else named(label) for label, number in numbers.items()}
-        _refuse_ambiguous(by_name, numbers, names)
+        # With classes called "1", "2" and "3", the numbers 1 and 2 may mean the first two or the last two.
+        may_be_numbers = all(type(label) in (int, float) and label in names.values() for label in numbers)
+        if may_be_numbers and None not in by_name.values() and by_name != numbers:
+            raise PruningError(
+                f"The labels {list(numbers)!s:.80} may be class numbers, or the model's names {list(names)!s:.200}. "
+                "Give the names, as text."
+            )
     classes = []
     all_named = None not in by_name.values()
     for row, label in enumerate(labels, 1):
@@ -61,15 +68,3 @@ def _number(label: object) -> int | None:
     except ValueError:
         return None
     return int(number) if 0 <= number < 2**31 and number.is_integer() else None
-
-
-def _refuse_ambiguous(
-    by_name: Mapping[object, int | None], numbers: Mapping[object, int | None], names: Mapping[str, int]
-) -> None:
-    """With classes called "1", "2" and "3", the numbers 1 and 2 may mean the first two or the last two."""
-    are_numbers = all(type(label) in (int, float) and number in names.values() for label, number in numbers.items())
-    if are_numbers and None not in by_name.values() and by_name != numbers:
-        raise PruningError(
-            f"The labels {list(numbers)!s:.80} may be class numbers, or the model's names {list(names)!s:.200}. "
-            "Give the names, as text."
-        )

@@ -2,21 +2,21 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from .sources import BUILT_IN, DEFAULT_MIX, TextSource, is_hub_id, unexpanded_mix
+from ..record.history import JsonObject
+from .sources import DEFAULT_MIX, TextSource, unexpanded_mix
 
 
-def name_data(data: Any) -> list[dict[str, Any]]:
+def name_data(data: object) -> list[JsonObject]:
     """For each source of text: its `name`, whether that is a `hub` id, its `split` if so, and its `weight`."""
-    return [name_source(source) for source in unexpanded_mix(DEFAULT_MIX if data is None else data)]
+    return [_name_source(source) for source in unexpanded_mix(DEFAULT_MIX if data is None else data)]
 
 
-def name_source(source: TextSource) -> dict[str, Any]:
+def _name_source(source: TextSource) -> JsonObject:
     data, entry = source.data, {"hub": False, "weight": source.weight}
-    if isinstance(data, str) and data in BUILT_IN:
+    if source.is_built_in:
         return {**entry, "name": f"the built-in corpus {data!r}"}
-    if source.copy_of or (isinstance(data, str) and is_hub_id(data)):
+    if source.copy_of or source.is_on_hub:
         return {**entry, "name": source.copy_of or data, "hub": True, "split": source.split or "train"}
     if isinstance(data, str | os.PathLike):
         return {**entry, "name": Path(data).name or "a folder"}

@@ -13,9 +13,9 @@ import mmap
 import os
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 from ..support.errors import PruningError, suggest
 from .files import (
@@ -33,6 +33,7 @@ from .formats import Row, csv_rows, decode, json_rows, text_rows
 if TYPE_CHECKING:
     from datasets import Dataset
 
+Table: TypeAlias = "Rows | Dataset"
 _BLOCK_ROWS = 32
 
 
@@ -69,7 +70,7 @@ def _mapped(file: IO[bytes]) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def read_path(path: Path, split: str | None = None) -> list[Rows | Dataset]:
+def read_path(path: Path, split: str | None = None) -> list[Table]:
     """A table for each kind of file. The cells of a CSV file are text."""
     import datasets
 
@@ -82,7 +83,7 @@ def read_path(path: Path, split: str | None = None) -> list[Rows | Dataset]:
     return list(map(_read_table, by_ending.values()))
 
 
-def read_split(data: str | os.PathLike[str], split: str) -> Rows | Dataset:
+def read_split(data: str | os.PathLike[str], split: str) -> Table:
     """One file, or one split of a folder, as a single table."""
     table, *others = read_path(Path(data).expanduser(), split)
     if others:
@@ -90,20 +91,19 @@ def read_split(data: str | os.PathLike[str], split: str) -> Rows | Dataset:
     return table
 
 
-def read_splits(data: str | os.PathLike[str], only: Iterable[str] = ()) -> dict[str, Dataset]:
+def read_splits(data: str | os.PathLike[str]) -> dict[str, Dataset]:
     """A folder's tables by split, or one file as the split "test". Columns of numbers in a CSV file are numbers."""
     path = Path(data).expanduser()
     splits = split_files(path) if path.is_dir() else {"test": data_files(path)}
-    names = only or [name for name, files in splits.items() if not (path.is_dir() and is_plain_text(files[0]))]
+    names = [name for name, files in splits.items() if not (path.is_dir() and is_plain_text(files[0]))]
+    tables = {name: read_split(path, name) for name in names}
     try:
-        return {name: _as_dataset(read_split(path, name), ending(splits[name][0]) in SEPARATORS) for name in names}
-    except PruningError:
-        raise
+        return {name: _as_dataset(tables[name], find_numbers=ending(splits[name][0]) in SEPARATORS) for name in names}
     except (TypeError, ValueError) as error:
         raise PruningError(f"Each column of {str(path)!r} must hold one type of value: {error}") from error
 
 
-def _as_dataset(table: Rows | Dataset, find_numbers: bool) -> Dataset:
+def _as_dataset(table: Table, find_numbers: bool) -> Dataset:
     import pandas
     from datasets import Dataset
 
@@ -126,7 +126,7 @@ def pick_split(splits: Mapping[str, Dataset], split: str | None, owner: str) -> 
     return splits[name]
 
 
-def _read_table(files: list[Path]) -> Rows | Dataset:
+def _read_table(files: list[Path]) -> Table:
     if ending(files[0]) == ".parquet":
         return _read_parquet(files)
     table = Rows(itertools.chain.from_iterable(map(_read_rows, files)))
@@ -143,8 +143,10 @@ def _read_rows(file: Path) -> Iterator[Row]:
             text = decode(stream.read())
         if ending(file) in SEPARATORS:
             yield from csv_rows(text, SEPARATORS[ending(file)])
+        elif ending(file) in JSON_ENDINGS:
+            yield from json_rows(text)
         else:
-            yield from json_rows(text) if ending(file) in JSON_ENDINGS else text_rows(text)
+            yield from text_rows(text)
     except MemoryError as error:
         raise PruningError(f"{str(file)!r} is too large for memory. Split it into a folder of files.") from error
     except (OSError, ValueError, RecursionError) as error:

@@ -1,18 +1,14 @@
 """From a row of a table to its text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from ..support.errors import PruningError
 from .chats import from_json, is_chat, render_chat
 from .columns import CHAT_COLUMNS, TEXT_COLUMNS, by_plain_name, find_column, plain
 from .sources import TextSource
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 #: Columns that make one text, in this order. The first and the last must be there.
 _EXCHANGES = (

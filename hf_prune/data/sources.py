@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
+
+from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from ..support.checks import Settings
 from ..support.errors import PruningError
@@ -51,6 +53,14 @@ class TextSource(Settings):
                 self.data, self.name = hub_id, name
 
     @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.data, str) and self.data in BUILT_IN
+
+    @property
+    def is_on_hub(self) -> bool:
+        return isinstance(self.data, str) and not self.is_built_in and is_hub_id(self.data)
+
+    @property
     def label(self) -> str:
         """What to call it in a message."""
         return repr(os.fspath(self.data)) if isinstance(self.data, str | os.PathLike) else "the given data"
@@ -64,21 +74,27 @@ DEFAULT_MIX = (
 )
 
 
-def as_mix(data: Any) -> list[TextSource]:
-    """Turn any description of text into a flat list of sources."""
-    return [part for source in unexpanded_mix(data) for part in _expand(source)]
+def as_mix(data: object) -> list[TextSource]:
+    """Turn any description of text into a flat list of sources. The built-in corpus becomes its prose and its code."""
+    sources = []
+    for source in unexpanded_mix(data):
+        if source.is_built_in:
+            halves = python_corpus(held_out=source.data != "python")
+            sources += [dataclasses.replace(source, data=half, weight=source.weight / 2) for half in halves]
+        else:
+            sources.append(source)
+    return sources
 
 
-def unexpanded_mix(data: Any) -> list[TextSource]:
+def unexpanded_mix(data: object) -> list[TextSource]:
     """The same, with the built-in corpus as one source."""
     if type(data) is dict and all(isinstance(weight, int | float) for weight in data.values()):
         data = list(data.items())
         if not data:
             raise PruningError("The mix of texts is empty.")
-    items = (
-        map(_as_source, data) if _lists_sources(data) else [data if isinstance(data, TextSource) else TextSource(data)]
-    )
-    return [part for source in items for part in _listed_in(source)]
+    if _lists_sources(data):
+        return [part for item in data for part in _listed_in(_as_source(item))]
+    return _listed_in(data if isinstance(data, TextSource) else TextSource(data))
 
 
 def _listed_in(source: TextSource) -> list[TextSource]:
@@ -91,7 +107,7 @@ def _listed_in(source: TextSource) -> list[TextSource]:
     return [dataclasses.replace(part, weight=part.weight * scale, **options) for part in parts]
 
 
-def _lists_sources(data: object) -> bool:
+def _lists_sources(data: object) -> TypeGuard[Iterable[object]]:
     """If half of a list's items are sources then all are, so that a mistyped one is an error and not a text."""
     items = data[:_ITEMS_LOOKED_AT] if isinstance(data, list | tuple) else []
     return 2 * sum(map(_is_source, items)) >= len(items) > 0
@@ -106,15 +122,8 @@ def _is_source(item: object) -> bool:
     return is_pair or isinstance(item, TextSource | os.PathLike) or hasattr(item, "column_names")
 
 
-def _as_source(item: Any) -> TextSource:
+def _as_source(item: object) -> TextSource:
     return item if isinstance(item, TextSource) else TextSource(*item) if isinstance(item, tuple) else TextSource(item)
-
-
-def _expand(source: TextSource) -> list[TextSource]:
-    if isinstance(source.data, str) and source.data in BUILT_IN:
-        halves = python_corpus(held_out=source.data != "python")
-        return [dataclasses.replace(source, data=half, weight=source.weight / 2) for half in halves]
-    return [source]
 
 
 def open_tables(source: TextSource) -> list[Iterable[object]]:
@@ -137,14 +146,14 @@ def open_tables(source: TextSource) -> list[Iterable[object]]:
 def open_split(name: str | os.PathLike[str], split: str, root: str | None = None, streaming: bool = True) -> Any:
     """One table: a file, or a split of a folder or of a Hub data set. `root` is a folder of local copies."""
     source = located(TextSource(name, split=split), root)
-    if isinstance(source.data, str) and is_hub_id(source.data):
+    if source.is_on_hub:
         return pick_split(_load_from_hub(source, streaming), split, source.label)
     return read_split(source.data, split)
 
 
 def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSource:
     """With a `root` of local copies, the copy of a source that is on the Hub."""
-    if root is None or not isinstance(source.data, str) or source.data in BUILT_IN or not is_hub_id(source.data):
+    if root is None or not source.is_on_hub:
         return source
     folder, split = local_copy(root, source.data), source.split or "train"
     data_files(folder, split)  # a missing split is refused now, before a model is loaded
@@ -153,8 +162,6 @@ def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSour
 
 def is_hub_id(name: str) -> bool:
     """Whether the name could be that of a Hub repository, and is not that of anything here."""
-    from huggingface_hub.utils import HFValidationError, validate_repo_id
-
     try:
         validate_repo_id(name)
     except HFValidationError:

@@ -4,15 +4,15 @@ import array
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..support.errors import PruningError
 from .chats import template_adds_bos
 from .rows import row_text
-from .sources import TextSource, as_mix, open_tables
+from .sources import as_mix, open_tables
 
 _MOST_TOKENS = 1 << 24
 #: Rows are read in runs, so that a document that is split over rows keeps its context.
@@ -23,7 +23,9 @@ _POOL_CHARACTERS = 32
 _BATCH_CHARACTERS = 1 << 18
 
 
-def sample_texts(data: Any, tokenizer: Any, samples: int, length: int, seed: int, pack: bool = True) -> list[Tensor]:
+def sample_texts(
+    data: object, tokenizer: PreTrainedTokenizerBase, samples: int, length: int, seed: int, pack: bool = True
+) -> list[Tensor]:
     """Draw up to `samples` sequences of up to `length` tokens, shared out over a mix by its weights.
 
     With `pack`, texts are joined and cut into full chunks. Without, each text is a sequence of its own, and as many
@@ -37,18 +39,19 @@ def sample_texts(data: Any, tokenizer: Any, samples: int, length: int, seed: int
     for source, (start, end) in zip(sources, itertools.pairwise(bounds), strict=True):
         share = round(samples * end / bounds[-1]) - round(samples * start / bounds[-1])
         rng = random.Random(seed)
-        pool = [
-            text
-            for table in open_tables(source)
-            for text in _limited(_texts(table, source, tokenizer, rng), max(share, 1) * length * _POOL_CHARACTERS)
-        ]
+        pool: list[str] = []
+        for table in open_tables(source):
+            texts = (row_text(row, source, tokenizer) for row in _drawn_rows(table, rng))
+            pool += _limited(filter(None, texts), max(share, 1) * length * _POOL_CHARACTERS)
         if not pool:
             raise PruningError(f"There is no text in {source.label}.")
         sequences += (_packed if pack else _separate)(pool, tokenizer, share, length, rng)
     return [torch.tensor(ids) for ids in sequences]
 
 
-def _packed(texts: list[str], tokenizer: Any, count: int, length: int, rng: random.Random) -> list[list[int]]:
+def _packed(
+    texts: list[str], tokenizer: PreTrainedTokenizerBase, count: int, length: int, rng: random.Random
+) -> list[list[int]]:
     lines = (text if text.endswith("\n") else text + "\n" for text in texts)
     stream = array.array("i")
     for ids in _token_ids(lines, tokenizer, add_special_tokens=False, verbose=False):
@@ -63,7 +66,9 @@ def _packed(texts: list[str], tokenizer: Any, count: int, length: int, rng: rand
     return [chunk if chunk[:1] == prefix else prefix + chunk for chunk in chunks]
 
 
-def _separate(texts: list[str], tokenizer: Any, count: int, length: int, rng: random.Random) -> list[list[int]]:
+def _separate(
+    texts: list[str], tokenizer: PreTrainedTokenizerBase, count: int, length: int, rng: random.Random
+) -> list[list[int]]:
     rng.shuffle(texts)
     sequences, tokens = [], 0
     for ids in _token_ids(map(str.strip, texts), tokenizer, truncation=True, max_length=length):
@@ -73,7 +78,7 @@ def _separate(texts: list[str], tokenizer: Any, count: int, length: int, rng: ra
     return sequences
 
 
-def _token_ids(texts: Iterable[str], tokenizer: Any, **options: object) -> Iterator[list[int]]:
+def _token_ids(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, **options: object) -> Iterator[list[int]]:
     batch, characters = [], 0
     for text in texts:
         batch.append(text)
@@ -92,15 +97,11 @@ def _limited(texts: Iterator[str], characters: int) -> Iterator[str]:
             return
 
 
-def _texts(table: Any, source: TextSource, tokenizer: Any, rng: random.Random) -> Iterator[str]:
-    """The table's texts, with empty ones left out: runs of rows in random order, or a stream from its start."""
-    rows: Iterable[Any] = table
-    if isinstance(table, Sized) and hasattr(table, "__getitem__"):
-        rows = _shuffled_runs(table, rng)
-    return filter(None, (row_text(row, source, tokenizer) for row in rows))
-
-
-def _shuffled_runs(table: Any, rng: random.Random) -> Iterator[Any]:
+def _drawn_rows(table: Iterable[object], rng: random.Random) -> Iterator[object]:
+    """Runs of rows in random order, or a stream from its start."""
+    if not (isinstance(table, Sized) and hasattr(table, "__getitem__")):
+        yield from table
+        return
     starts = list(range(0, len(table), _RUN))
     rng.shuffle(starts)
     for start in starts:

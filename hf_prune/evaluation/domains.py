@@ -5,15 +5,14 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..calibration.batches import context_length, resolve_tokenizer
 from ..checkpoint.fingerprints import tokenizer_key
 from ..data.files import data_files, is_saved_data_set
 from ..data.naming import name_data
-from ..data.sources import BUILT_IN, TextSource, located, unexpanded_mix
+from ..data.sources import TextSource, located, unexpanded_mix
 from ..support.cache import Cache
 from .language import text_chunks
 
@@ -21,7 +20,7 @@ from .language import text_chunks
 _CACHE_NAME = "chunks-2"
 
 
-def named_texts(texts: Any) -> dict[str, Any]:
+def named_texts(texts: object) -> dict[str, object]:
     """A mapping of names to texts as it is; anything else, a mix by weights included, as one domain."""
     if texts is None:
         return {}
@@ -31,20 +30,23 @@ def named_texts(texts: Any) -> dict[str, Any]:
 
 
 def domain_chunks(
-    model: Any, text: Any, tokenizer: Any, cache: Cache, local_data: Any, settings: Mapping[str, int]
+    model: nn.Module,
+    text: object,
+    tokenizer: object,
+    cache: Cache,
+    local_data: str | os.PathLike[str] | None,
+    settings: Mapping[str, int],
 ) -> list[Tensor]:
     """`settings` are `samples`, `length` and `seed`. Text on the Hub is read once, and a file again if it changes."""
     if isinstance(text, Tensor) or (isinstance(text, list) and text and isinstance(text[0], Tensor)):
         return list(text)
-    sources, tokenizer = (
-        [located(source, local_data) for source in unexpanded_mix(text)],
-        resolve_tokenizer(model, tokenizer),
-    )
+    sources = [located(source, local_data) for source in unexpanded_mix(text)]
+    tokenizer = resolve_tokenizer(model, tokenizer)
 
     def draw() -> dict[str, Tensor]:
         return {str(index): chunk for index, chunk in enumerate(text_chunks(model, sources, tokenizer, **settings))}
 
-    if all(isinstance(source.data, str | os.PathLike) and source.data not in BUILT_IN for source in sources):
+    if all(isinstance(source.data, str | os.PathLike) and not source.is_built_in for source in sources):
         key = (_CACHE_NAME, list(map(_source_key, sources)), settings, context_length(model), tokenizer_key(tokenizer))
         chunks = cache.tensors(key, draw)
     else:
@@ -52,14 +54,11 @@ def domain_chunks(
     return [chunks[str(index)].clone() for index in range(len(chunks))]
 
 
-def _source_key(source: TextSource) -> Any:
+def _source_key(source: TextSource) -> object:
     path = Path(source.data).expanduser()
-    files = []
+    digests = {}
     if os.path.exists(path):
-        files = sorted(path.rglob("*.arrow")) if is_saved_data_set(path) else data_files(path, source.split)
-    return dataclasses.asdict(source), [(file, _content_digest(file)) for file in files]
-
-
-def _content_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        for file in sorted(path.rglob("*.arrow")) if is_saved_data_set(path) else data_files(path, source.split):
+            with file.open("rb") as stream:
+                digests[str(file)] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return dataclasses.asdict(source), digests

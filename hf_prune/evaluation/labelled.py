@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
 from ..data.columns import LABEL_COLUMNS, by_plain_name
@@ -27,7 +29,7 @@ _PAIRS = (
 _TEXTS, _IMAGES = ("text", "sentence"), ("image", "img")
 
 
-def read_labelled(model: Any, data: Any, processor: Any, batch_size: int | None) -> Labelled:
+def read_labelled(model: nn.Module, data: Any, processor: object, batch_size: int | None) -> Labelled:
     """Read batches of model inputs with labels, or rows of a text or image and a label, or a file of such rows."""
     if isinstance(data, str | os.PathLike):
         data = open_split(data, "test")
@@ -41,8 +43,11 @@ def read_labelled(model: Any, data: Any, processor: Any, batch_size: int | None)
     label, items = _column(first, LABEL_COLUMNS, "label"), itertools.chain([first], items)
     are_rows = not isinstance(_as_python(first[label]), list | tuple)
     if are_rows:
-        items = _encode_rows(model, items, label, processor, batch_size or _BATCH_SIZE)
-    batches, labels = [], []
+        rows = items
+        groups = iter(lambda: list(itertools.islice(rows, batch_size or _BATCH_SIZE)), [])
+        items = ({**_encode(model, g, label, processor), label: [row.get(label) for row in g]} for g in groups)
+    batches = []
+    labels: list[object] = []
     for item in items:
         start = len(labels)
         labels += map(_as_python, _as_python(item[label]))
@@ -77,12 +82,7 @@ def _model_inputs(batch: Mapping[str, Any], label: str) -> dict[str, Tensor]:
     return inputs
 
 
-def _encode_rows(model: Any, rows: Any, label: str, processor: Any, size: int) -> Any:
-    while group := list(itertools.islice(rows, size)):
-        yield {**_encode(model, group, label, processor), label: [row.get(label) for row in group]}
-
-
-def _column(row: Mapping[str, Any], usual: Iterable[str], what: str) -> str:
+def _column(row: Mapping[str, object], usual: Iterable[str], what: str) -> str:
     by_name = by_plain_name(row)
     for name in usual:
         if name in by_name:
@@ -90,46 +90,39 @@ def _column(row: Mapping[str, Any], usual: Iterable[str], what: str) -> str:
     raise PruningError(f"The labelled data has the columns {list(row)}. Call the {what} one of {list(usual)}.")
 
 
-def _encode(model: Any, rows: list[Mapping[str, Any]], label: str, processor: Any) -> Mapping[str, Any]:
-    import transformers
-
+def _encode(model: nn.Module, rows: list[Mapping[str, object]], label: str, processor: object) -> Mapping[str, Tensor]:
     if "input_ids" in rows[0]:
-        ids = [
-            {key: row[key] for key in ("input_ids", "token_type_ids", "attention_mask") if key in row} for row in rows
-        ]
+        keys = ("input_ids", "token_type_ids", "attention_mask")
+        ids = [{key: row[key] for key in keys if key in row} for row in rows]
         return _padding_tokenizer(model, processor).pad(ids, return_tensors="pt")
     if (main := getattr(model, "main_input_name", "")) in rows[0]:
         return {main: torch.stack([torch.as_tensor(row[main]) for row in rows])}
     others = [column for column in rows[0] if column != label]
     by_name = by_plain_name(others)
-    pair = next(([by_name[name] for name in pair] for pair in _PAIRS if set(pair) <= by_name.keys()), None)
-    if main == "input_ids" and pair:
-        return _tokenize(model, processor, rows, pair)
-    column = others[0] if len(others) == 1 else _column(rows[0], _TEXTS if main == "input_ids" else _IMAGES, "input")
     if main == "input_ids":
-        return _tokenize(model, processor, rows, [column])
-    values = [row[column] for row in rows]
-    if not isinstance(processor, transformers.BaseImageProcessor) or not all(hasattr(v, "convert") for v in values):
+        pair = next(([by_name[name] for name in pair] for pair in _PAIRS if set(pair) <= by_name.keys()), None)
+        columns = pair or (others if len(others) == 1 else [_column(rows[0], _TEXTS, "input")])
+        texts = [checked_texts([row.get(column) for row in rows], column) for column in columns]
+        tokenizer = _padding_tokenizer(model, processor)
+        length = min(context_length(model), tokenizer.model_max_length)
+        return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
+    column = others[0] if len(others) == 1 else _column(rows[0], _IMAGES, "input")
+    images = [cell for row in rows if isinstance(cell := row[column], Image)]
+    if not isinstance(processor, BaseImageProcessor) or len(images) < len(rows):
         raise PruningError(f"This model needs images in the column {column!r}, and its image processor as tokenizer=.")
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
-    return processor([image.convert(mode) for image in values], return_tensors="pt")
+    return processor([image.convert(mode) for image in images], return_tensors="pt")
 
 
-def _padding_tokenizer(model: Any, processor: Any) -> Any:
+def _padding_tokenizer(model: nn.Module, processor: object) -> PreTrainedTokenizerBase:
     tokenizer = resolve_tokenizer(model, processor)
     if tokenizer.pad_token is None:
         raise PruningError("Rows are batched, and the tokenizer has no pad token. Give it the one that the model uses.")
     return tokenizer
 
 
-def _tokenize(model: Any, processor: Any, rows: list[Mapping[str, Any]], columns: list[str]) -> Mapping[str, Any]:
-    texts = [checked_texts([row.get(column) for row in rows], column) for column in columns]
-    tokenizer = _padding_tokenizer(model, processor)
-    length = min(context_length(model), tokenizer.model_max_length)
-    return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
-
-
-def checked_texts(cells: list[Any], column: str) -> list[str]:
-    if not all(isinstance(cell, str) for cell in cells):
+def checked_texts(cells: list[object], column: str) -> list[str]:
+    texts = [clean_text(cell) for cell in cells if isinstance(cell, str)]
+    if len(texts) < len(cells):
         raise PruningError(f"The column {column!r} must hold text in every row, for this model.")
-    return list(map(clean_text, cells))
+    return texts

@@ -5,16 +5,21 @@ import functools
 import importlib.util
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..data.files import local_copy
 from ..data.readers import read_splits
 from ..support import internals
 from ..support.checks import Settings, check_integer
 from ..support.errors import PruningError, suggest
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.tasks import TaskManager
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Suite:
     folder: str | None = None
     shots: int | None = None
     #: Changes to the task's generation settings.
-    generation: dict[str, Any] = dataclasses.field(default_factory=dict)
+    generation: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
 
 _GREEDY = {"do_sample": False, "temperature": 0.0}
@@ -74,7 +79,7 @@ SUITES = {
 class LoadedTask:
     title: str
     #: lm-eval's tasks, by name.
-    parts: dict[str, Any]
+    parts: dict[str, "ConfigurableTask"]
     #: For each metric that a group adds up over its parts, whether it weighs them by size.
     pooled: dict[str, bool]
     hub_id: str | None
@@ -87,28 +92,27 @@ def load_task(task: Task, run_code: bool, local_data: str | os.PathLike[str] | N
         raise PruningError('Tasks need lm-eval. Install it with `pip install lm-eval`, or hf_prune\'s "tasks" extra.')
     from lm_eval.config.group import GroupConfig
 
-    is_file = task.is_file
-    suite = SUITES.get(task.name) or Suite(Path(task.name).stem if is_file else task.name)
+    suite = SUITES.get(task.name) or Suite(Path(task.name).stem if task.is_file else task.name)
     manager = _manager(suite.folder)
-    if not (os.path.isfile(task.name) if is_file else task.name in manager.task_index):
+    if not (os.path.isfile(task.name) if task.is_file else task.name in manager.task_index):
         raise PruningError(
             f"There is no lm-eval task or task file {task.name!r}.{suggest(task.name, manager.all_tasks)}"
         )
-    root = Path(task.name) if is_file else manager.task_index[task.name].yaml_path
-    if not run_code and any(config.get("unsafe_code") for config in _configs(task.name, manager, False)):
+    root = Path(task.name) if task.is_file else manager.task_index[task.name].yaml_path
+    if not run_code and any(config.get("unsafe_code") for config in _configs(task.name, manager, functions=False)):
         raise PruningError(
             f"{suite.title} runs code that the model writes. Allow that with run_code=True or --run-code."
         )
     try:
-        configs = list(_configs(task.name, manager, True))
+        configs = list(_configs(task.name, manager, functions=True))
         hub_ids = {config.get("dataset_path") for config in configs}
-        hub_id = hub_ids.pop() if len(hub_ids) == 1 and not is_file else None
+        hub_id = hub_ids.pop() if len(hub_ids) == 1 and not task.is_file else None
         data = task.data or (local_data and hub_id and local_copy(local_data, hub_id))
         splits = read_splits(data) if data else None
+        is_one_of_many = len({config.get("dataset_name") for config in configs}) > 1
         for config in configs:
             _adapt(config, suite, task.shots)
             if splits is not None:
-                is_one_of_many = len({other.get("dataset_name") for other in configs}) > 1
                 part = _part_of(splits, config.get("dataset_name"), is_one_of_many)
                 config["custom_dataset"] = functools.partial(_with_splits, part, config)
         parts = _build(configs, manager)
@@ -119,13 +123,13 @@ def load_task(task: Task, run_code: bool, local_data: str | os.PathLike[str] | N
             f"Cannot load {suite.title}: {type(error).__name__}: {error!s:.300}. If the Hub cannot be reached, pass "
             "a local copy of its data."
         ) from error
-    top = _read(root, False) if root else {}
+    top = _read(root, functions=False) if root else {}
     aggregates = GroupConfig("", aggregate_metric_list=top.get("aggregate_metric_list")).aggregate_metric_list
     pooled = {entry.metric: entry.weight_by_size for entry in aggregates or ()}
     return LoadedTask(suite.title, parts, pooled, hub_id, bool(data))
 
 
-def _build(configs: list[dict[str, Any]], manager: Any) -> dict[str, Any]:
+def _build(configs: list[dict[str, Any]], manager: "TaskManager") -> dict[str, "ConfigurableTask"]:
     """Local files that a task file names are read into memory, and leave no copy in the cache of `datasets`."""
     with tempfile.TemporaryDirectory() as cache:
         for config in configs:
@@ -137,7 +141,7 @@ def _build(configs: list[dict[str, Any]], manager: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _manager(folder: str | None) -> Any:
+def _manager(folder: str | None) -> "TaskManager":
     import lm_eval.tasks
 
     path = folder and Path(lm_eval.tasks.__file__).parent / folder
@@ -151,10 +155,10 @@ def _read(path: Path, functions: bool) -> dict[str, Any]:
         raise PruningError(f"Cannot read the task file {path.name}: {error}") from error
 
 
-def _configs(member: Any, manager: Any, functions: bool) -> Iterator[dict[str, Any]]:
+def _configs(member: str | dict[str, Any], manager: "TaskManager", functions: bool) -> Iterator[dict[str, Any]]:
     """The config of each task that a name, a file or an entry in a group's list stands for."""
-    changes = dict(member) if isinstance(member, dict) else {"task": member}
-    name: Any = changes.get("group") or changes.get("task")
+    changes: dict[str, Any] = dict(member) if isinstance(member, dict) else {"task": member}
+    name = changes.get("group") or changes.get("task", "")
     entry = manager.task_index.get(name)
     if entry is not None and entry.yaml_path is None:  # a tag
         changes["task"] = sorted(entry.tags)
@@ -180,7 +184,7 @@ def _adapt(config: dict[str, Any], suite: Suite, shots: int | None) -> None:
         config.update(generation_kwargs={**config["generation_kwargs"], **suite.generation}, repeats=1)
 
 
-def _part_of(splits: dict[str, Any], subject: str | None, is_one_of_many: bool) -> dict[str, Any]:
+def _part_of(splits: dict[str, "Dataset"], subject: str | None, is_one_of_many: bool) -> dict[str, "Dataset"]:
     """One task's rows, if the data set has a configuration for each subject."""
     if subject and all("subject" in table.column_names for table in splits.values()):
         rows = {split: (table.data["subject"].to_numpy() == subject).nonzero()[0] for split, table in splits.items()}
@@ -191,7 +195,7 @@ def _part_of(splits: dict[str, Any], subject: str | None, is_one_of_many: bool) 
     return splits
 
 
-def _with_splits(splits: dict[str, Any], config: dict[str, Any], **_: Any) -> Any:
+def _with_splits(splits: dict[str, "Dataset"], config: dict[str, Any], **_: object) -> "DatasetDict":
     """The data under the names that the task uses. Splits that it names and will not read may be missing."""
     import datasets
 

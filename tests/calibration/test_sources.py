@@ -7,7 +7,7 @@ import torch
 from hf_prune import FisherConfig, PruningError, TextSource, apply_pruning, calibrate
 from hf_prune.calibration.batches import Sampling, load_batches
 from hf_prune.data.python_corpus import python_corpus
-from hf_prune.data.readers import read_splits
+from hf_prune.data.readers import read_split, read_splits
 from tests import tiny
 
 TEXTS = ["Première ligne, avec une virgule.", "第二行", "NA", "007"]
@@ -73,8 +73,9 @@ def test_blank_rows_change_no_type_and_only_a_splits_own_file_is_read(tmp_path):
     (tmp_path / "train.csv").write_text("id,text,label\n" + "1,007,0\n" * 10_001 + ",,\n")
     for name in ("train.v2.csv", "._train.csv", "train.txt"):
         (tmp_path / name).write_text("")
-    table = read_splits(tmp_path, ["train"])["train"]
-    assert (len(table), table[-1]["label"]) == (10_001, 0)
+    table = read_split(tmp_path, "train")
+    assert (len(table), table[-1]["label"]) == (10_001, "0")
+    assert read_splits(tmp_path / "train.csv")["test"][-1]["label"] == 0
     assert read(tmp_path / "train.csv", 1, 8) == ["007\n007\n"]
 
 
