@@ -1,10 +1,12 @@
 """What pruning did to a model, counted from its tensors as they are now."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from .config.amounts import describe_amount
 from .layouts import layout_for
 from .layouts.bitmask import packed_bytes
 from .layouts.stored import check_not_quantized, stored_shapes
@@ -15,7 +17,7 @@ from .structures.routed import idle_parameters
 from .structures.structure import by_structure, recorded_targets
 from .structures.units import UnitTarget
 from .support.errors import PruningError
-from .support.tables import format_bytes, format_table
+from .support.tables import format_bytes, format_flops, format_table
 
 _PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
 
@@ -39,6 +41,8 @@ class PruningReport:
     method: str | None
     structure: str | list[str] | None
     layout: str | None
+    #: What the latest step asked for, in words.
+    request: str
     requested_sparsity: float | None
     #: The share of the targets' weights, units or experts that is gone.
     sparsity: float
@@ -53,6 +57,9 @@ class PruningReport:
     #: Parameters that one token is multiplied by or looks up from, under the routing seen in calibration.
     active_parameters_before: int
     active_parameters_after: int
+    #: Of one forward pass over a mean calibration sample, if there was data to count them on.
+    flops_before: float | None
+    flops_after: float | None
     layers: list[LayerRow]
     #: The result of each round of IMP.
     rounds: list[JsonObject]
@@ -63,16 +70,19 @@ class PruningReport:
 
     def summary(self) -> str:
         """The table without its per-layer rows."""
-        pairs = {
+        pairs: dict[str, tuple[float, float, Callable[[float], str]]] = {
             "parameters": (self.parameters_before, self.parameters_after, "{:,}".format),
             "active per token": (self.active_parameters_before, self.active_parameters_after, "{:,}".format),
             "bytes": (self.bytes_before, self.bytes_after, format_bytes),
         }
+        if self.active_parameters_before == self.parameters_before:  # it has no experts
+            del pairs["active per token"]
+        if self.flops_before and self.flops_after is not None:
+            pairs["FLOPs per sample"] = (self.flops_before, self.flops_after, format_flops)
         rows = [[name, show(old), show(new), f"{new / old - 1:+.1%}"] for name, (old, new, show) in pairs.items()]
-        requested = "none" if self.requested_sparsity is None else f"{self.requested_sparsity:.1%}"
         heading = (
             f"{self.method}, structure {self.structure}, layout {self.layout}\n"
-            f"sparsity: {requested} requested; {self.sparsity:.1%} of the targets and "
+            f"{self.request} requested; {self.sparsity:.1%} of the targets and "
             f"{self.model_sparsity:.1%} of the whole model achieved; {self.zeros:,} zeros"
         )
         table = format_table(["", "before", "after", "change"], rows)
@@ -112,16 +122,19 @@ def pruning_report(model: nn.Module) -> PruningReport:
     bitmasks = getattr(stored_shapes(model), "bitmasks", ())
     packed = [tensor for name, tensor in tensors.items() if name in bitmasks and id(tensor) in zeros]
     saving = sum(t.nbytes - packed_bytes(t.numel(), t.numel() - zeros[id(t)], t.itemsize) for t in packed)
-    before = max(record.parameters_before, parameters) if pruned else parameters
-    removed_values = record.values_before - sum(tensor.numel() for tensor in tensors.values()) if pruned else 0
-    itemsize = next(iter(pruned.values())).itemsize if pruned else 0
+    before = max(record.parameters_before, parameters) if targets else parameters
+    removed_values = record.values_before - sum(tensor.numel() for tensor in tensors.values()) if targets else 0
+    itemsize = next(iter(pruned.values()), next(model.parameters())).itemsize
     idle_before, idle_after = idle_parameters(model, record)
     return PruningReport(
         method=config.get("method"),
         structure=config.get("structure"),
         layout=config.get("layout"),
+        request=describe_amount(config),
+        flops_before=record.flops[0] if record.flops else None,
+        flops_after=record.flops[1] if record.flops else None,
         requested_sparsity=config.get("sparsity"),
-        sparsity=_sparsity(latest),
+        sparsity=_sparsity(latest, record),
         model_sparsity=1 - (parameters - sum(zeros.values())) / before,
         parameters_before=before,
         parameters_after=parameters - sum(zeros[id(tensor)] for tensor in packed),
@@ -149,12 +162,14 @@ def _row(target: Target, record: Record) -> LayerRow:
     return LayerRow(target.name, target.kind, size, kept, 1 - kept / size, target.kept_widths())
 
 
-def _sparsity(rows: dict[Target, LayerRow]) -> float:
+def _sparsity(rows: dict[Target, LayerRow], record: Record) -> float:
     """The share of the items that is gone or, where structures are mixed, of their parameters."""
-    is_mixed = len(by_structure(list(rows))) > 1
+    is_mixed, names = len(by_structure(list(rows))) > 1, {target.name for target in rows}
     kept = size = 0.0
     for target, row in rows.items():
-        weight = target.unit_parameters() if is_mixed and isinstance(target, UnitTarget) else 1
+        weight = 1.0
+        if is_mixed and isinstance(target, UnitTarget):
+            weight = 0 if target.covers in names else target.original_unit_parameters(record)
         kept, size = kept + weight * row.kept, size + weight * row.size
     return 1 - kept / size if size else 0.0
 

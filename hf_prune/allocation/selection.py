@@ -101,7 +101,7 @@ def select_units(
     which ranks whole groups as their sum would, and does not favour a short one. With `unit_costs`, a unit of expert
     `e` counts as `unit_costs[e]` units, and the groups that do least harm for what they count go.
     """
-    orders = list(map(_removal_order, scores, lanes or [1] * len(scores)))
+    orders = list(map(removal_order, scores, lanes or [1] * len(scores)))
     harms, sizes, owners, depths = [], [], [], []
     for owner, (expert, order, expert_groups) in enumerate(zip(scores, orders, groups, strict=True)):
         size = torch.tensor(expert_groups, dtype=torch.int64)
@@ -112,7 +112,7 @@ def select_units(
         harms.append(sums / size)
         sizes.append(size)
         owners.append(torch.full_like(size, owner))
-        depths.append(size.cumsum(0) / len(expert))
+        depths.append(size.cumsum(0) / max(len(expert), 1))
     by_depth = torch.cat(depths).argsort(stable=True)  # so that ties fall on all experts alike
     all_sizes, worth = torch.cat(sizes), 1 if unit_costs is None else unit_costs[torch.cat(owners)]
     ranking = by_depth[(torch.cat(harms) / worth)[by_depth].argsort(stable=True)]
@@ -121,15 +121,15 @@ def select_units(
     return [order.argsort() >= number for order, number in zip(orders, removed.tolist(), strict=True)]
 
 
-def _removal_order(scores: Tensor, lanes: int) -> Tensor:
+def removal_order(scores: Tensor, lanes: int) -> Tensor:
     """Lowest first. The units form `lanes` equal runs, which take turns, as the routing groups of experts must."""
-    within_lanes = scores.view(lanes, -1).argsort(dim=1, stable=True)
+    within_lanes = scores.view(lanes, len(scores) // lanes).argsort(dim=1, stable=True)
     return (within_lanes + torch.arange(lanes)[:, None] * within_lanes.shape[1]).T.flatten()
 
 
 def select_width(scores: Sequence[Tensor], width: int, lanes: int = 1) -> list[Tensor]:
     """Keep the best `width` units of every expert."""
-    return [_removal_order(expert, lanes).argsort() >= len(expert) - width for expert in scores]
+    return [removal_order(expert, lanes).argsort() >= len(expert) - width for expert in scores]
 
 
 def select_fewer_and_narrower(scores: Tensor, dropped: int, width: int, lanes: int) -> tuple[Tensor, float]:

@@ -4,6 +4,7 @@ Samples are trimmed and then batched with others of the same shape, so that no s
 none depends on the batch size.
 """
 
+import functools
 import inspect
 import itertools
 import random
@@ -49,7 +50,7 @@ class Batch:
     #: The position of each sample in the calibration data.
     indices: list[int]
 
-    def run(self, model: nn.Module) -> Any:
+    def run(self, model: nn.Module, use_cache: bool = False) -> Any:
         device = input_device(model)
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         inputs = {
@@ -59,8 +60,8 @@ class Batch:
             for key, value in self.inputs.items()
             if key != "labels"
         }
-        if isinstance(model, PreTrainedModel) and model.can_generate():
-            inputs["use_cache"] = False
+        if isinstance(model, PreTrainedModel) and (model.can_generate() or _takes(type(model), "use_cache")):
+            inputs["use_cache"] = use_cache
         return model(inputs.pop(_POSITIONAL), **inputs) if _POSITIONAL in inputs else model(**inputs)
 
     @property
@@ -139,9 +140,14 @@ def _draw_rows(model: PreTrainedModel, table: Any, sampling: Sampling) -> Iterat
             return
 
 
+@functools.cache
+def _takes(model_class: type[nn.Module], argument: str) -> bool:
+    return argument in inspect.signature(model_class.forward).parameters
+
+
 def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
-    return is_seq2seq and "decoder_input_ids" in inspect.signature(model.forward).parameters
+    return is_seq2seq and _takes(type(model), "decoder_input_ids")
 
 
 def context_length(model: PreTrainedModel) -> int:

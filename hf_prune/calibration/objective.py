@@ -102,10 +102,7 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
 
     Losses are summed over tokens, so no sample's gradient depends on others.
     """
-    outputs = batch.run(model)
-    logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
-    output = logits if logits is not None else _first_tensor(outputs)
-    del outputs
+    output, is_logits = prediction(batch.run(model))
     if not output.requires_grad:
         raise PruningError("The model's output does not depend on any target for this calibration data.")
     if output.detach().amax().isnan():
@@ -113,13 +110,19 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
     generators = [torch.Generator().manual_seed(seed + 1_000_003 * index) for index in batch.indices]
     if not (is_causal_lm(model) and "input_ids" in batch.inputs):
         passing[:] = prefixes
-        output.backward(_probe(output.detach(), generators, softmax=logits is not None and output.shape[-1] > 1))
+        output.backward(_probe(output.detach(), generators, softmax=is_logits))
         return
     labels = batch.inputs["labels" if "labels" in batch.inputs else "input_ids"]
     for prefix in prefixes:
         passing[:] = [prefix]
         gradient = _next_token_gradient(output.detach(), labels, generators if prefix == KL else None)
         output.backward(gradient, retain_graph=prefix != prefixes[-1])
+
+
+def prediction(outputs: object) -> tuple[Tensor, bool]:
+    """A model's logits or else its first output, and whether that is a distribution's logits."""
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
+    return (_first_tensor(outputs), False) if logits is None else (logits, logits.shape[-1] > 1)
 
 
 def _first_tensor(outputs: Any) -> Tensor:

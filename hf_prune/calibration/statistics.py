@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeGuard
@@ -11,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..checkpoint.fingerprints import fingerprint, matches
-from ..record.migrations import with_probe_estimates
+from ..record.migrations import completed_statistics
 from ..support.errors import PruningError
 from ..support.files import save_tensors
 from ..support.formats import FORMAT_VERSION, check_format_version
+from .batches import Batch
 from .collect import Sums, Wanted
 
 STATISTICS_NAME = "statistics.safetensors"
@@ -29,6 +31,8 @@ class Statistics:
     model: str
     #: The names of the data's `sources`, and its numbers of `samples` and `tokens`, for the model card.
     data: dict[str, Any] = field(default_factory=dict)
+    #: The data itself, for the refit towards the unpruned model. It is never saved.
+    batches: Sequence[Batch] = ()
 
     def __getitem__(self, target_name: str) -> dict[str, Tensor]:
         return self.sums[target_name]
@@ -61,12 +65,13 @@ class Statistics:
         return cls(sums, metadata["hf_prune_model"], json.loads(metadata.get("data", "{}")))
 
     def with_estimates(self, wanted: Wanted) -> tuple[Self, bool]:
-        """Estimate the probe's sums, where they are missing, from those of the loss's gradients. Say if any were."""
-        names = [target.name for target in wanted if "kl_fisher" in wanted[target] and target.name in self.sums]
-        estimates = {
-            name: sums for name in names if (sums := with_probe_estimates(self.sums[name])) is not self.sums[name]
-        }
-        return dataclasses.replace(self, sums=self.sums | estimates), bool(estimates)
+        """Estimate what statistics of an earlier release lack, and say whether any had to be."""
+        sums = dict(self.sums)
+        for target, names in wanted.items():
+            if target.name in sums:
+                sums[target.name] = completed_statistics(sums[target.name], names, target.energy_harm)
+        is_estimated = any(sums[name].keys() != old.keys() for name, old in self.sums.items())
+        return dataclasses.replace(self, sums=sums), is_estimated
 
     def check(self, model: nn.Module, wanted: Wanted) -> None:
         """Refuse statistics that are of another model, or lack what is wanted."""

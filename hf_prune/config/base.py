@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..layouts import default_layout, layout_for
 from ..record.history import JsonObject
@@ -17,9 +17,12 @@ from ..structures.structure import STRUCTURES, Structure
 from ..support.checks import check_choice, check_fraction, check_integer, check_type
 from ..support.errors import PruningError
 from ..support.formats import read_versioned, write_versioned
+from .amounts import AMOUNTS, check_amount
 from .defaults import DerivedDefaults
 
 CONFIG_NAME = "pruning_config.json"
+#: The structure that stands for all of the default mix that the model allows.
+ALL = "all"
 
 
 @dataclass(kw_only=True)
@@ -28,9 +31,13 @@ class PruningConfig(DerivedDefaults):
 
     Args:
         sparsity: Fraction of the targets to remove, in [0, 1). N:M implies it.
-        structure: "weight", an N:M pattern such as "2:4" (N kept), "unit" or "expert". A list of those that
-            change shapes shares one budget, and `sparsity` is then a share of their parameters.
-        group_size: Units go in groups of this many. Default: 64 in experts, else 1.
+        flops: In place of that, the share of the whole model's FLOPs to keep, at the calibration data's lengths.
+        size: Or the share of its bytes to keep, or how many, as in "300MB".
+        speedup: Or how many times as fast it must run on this device, at the calibration batches' shapes.
+        structure: "weight", an N:M pattern such as "2:4" (N kept), "unit", "head", "layer" or "expert". A list of
+            "unit", "head" and "layer" shares one budget, and `sparsity` is then a share of their parameters.
+            With `flops`, `size` or `speedup` the default is "all": those of the three that the model allows.
+        group_size: Units go in groups of this many. Default: 64 in experts and with those three budgets, else 1.
         min_units: Each expert or layer keeps at least this many units. Default: one group.
         scope: "global" ranking, or the same share of each "layer".
         layout: "compact", "portable" or "masked".
@@ -41,7 +48,7 @@ class PruningConfig(DerivedDefaults):
         target_modules: Names that modules end with, or one regular expression for the whole name.
         exclude_modules: The same, for modules to spare.
         seed: Same seed, same result.
-        calibration_samples: How many chunks of text to draw. Default: 64, or 768 for Fisher on units.
+        calibration_samples: How many chunks of text to draw. Default: 64, or more for Fisher on units.
         calibration_length: Tokens in each chunk.
         calibration_batch_size: Samples in each forward pass. Default: about 1,024 tokens, or 8 images or clips.
     """
@@ -51,8 +58,14 @@ class PruningConfig(DerivedDefaults):
     #: The statistics that its scoring function reads: any of `STATISTICS`.
     statistics: ClassVar[tuple[str, ...]] = ()
 
+    #: The structure that a `sparsity` is of, unless the user names one.
+    default_structure: ClassVar[str] = "weight"
+
     sparsity: float | None = None
-    structure: str | Sequence[str] = "weight"
+    flops: float | None = None
+    size: float | str | None = None
+    speedup: float | None = None
+    structure: str | Sequence[str] | None = None
     group_size: int | None = None
     min_units: int | None = None
     scope: str | None = None
@@ -70,8 +83,9 @@ class PruningConfig(DerivedDefaults):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_amount()
         self._check_structure()
-        if self.sparsity is not None or self.needs_sparsity():
+        if self.measure == "sparsity" and (self.sparsity is not None or self.needs_sparsity()):
             self.sparsity = check_fraction("sparsity", self.sparsity)
         if self.pattern:
             self._check_pattern(*self.pattern)
@@ -90,19 +104,34 @@ class PruningConfig(DerivedDefaults):
         self.target_modules = _check_patterns("target_modules", self.target_modules)
         self.exclude_modules = _check_patterns("exclude_modules", self.exclude_modules)
 
+    def _check_amount(self) -> None:
+        given = [name for name in AMOUNTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise PruningError(f"Give one of {', '.join(AMOUNTS)}, not both {given[0]} and {given[1]}.")
+        if self.measure != "sparsity":
+            setattr(self, self.measure, check_amount(self.measure, getattr(self, self.measure)))
+
+    def _allowed_structures(self) -> list[str]:
+        return [*self.structures, *(name for name, s in STRUCTURES.items() if s.scored_like in self.structures)]
+
     def _check_structure(self) -> None:
+        allowed = self._allowed_structures()
+        can_mix = any(STRUCTURES[name].in_default_mix for name in STRUCTURES.keys() & allowed)
+        self.fill_default("structure", ALL if can_mix and self.measure != "sparsity" else self.default_structure)
+        names = [self.structure]
         if isinstance(self.structure, list | tuple) and self.structure:
             names = list(dict.fromkeys(map(str, self.structure)))
-            self.structure = names if len(names) > 1 else names[0]
-        like = [name for name, structure in STRUCTURES.items() if structure.scored_like in self.structures]
-        for name in self.structure if isinstance(self.structure, list) and self.structure else [self.structure]:
-            check_choice(
-                f"{type(self).__name__}'s structure", "N:M" if self.pattern else name, [*self.structures, *like]
-            )
+            self.structure = list(map(str, names)) if len(names) > 1 else names[0]
+        for name in names:
+            choices = [*allowed, ALL] if can_mix and len(names) == 1 else allowed
+            check_choice(f"{type(self).__name__}'s structure", "N:M" if self.pattern else name, choices)
             if name == "N:M" or (self.pattern and not 0 < self.pattern[0] < self.pattern[1]):
                 raise PruningError(f'N:M keeps N of every M weights, with 0 < N < M, as in "2:4". Got {name!r}.')
-        if isinstance(self.structure, list) and not self.changes_shapes:
-            raise PruningError(f"Single weights cannot share a budget with other structures, as in {self.structure}.")
+        structures = self.chosen_structures()
+        if len(structures) > 1 and any(s.removes_experts or not s.changes_shapes for s in structures):
+            raise PruningError(f"Single weights and whole experts cannot share a budget, as in {self.structure}.")
+        if self.measure != "sparsity" and not self.changes_shapes:
+            raise PruningError(f"{self.measure} needs a structure that changes shapes, not {self.structure!r}.")
         if method_solves(type(self)) and self.changes_shapes:
             raise PruningError(f"{type(self).__name__} returns weights, so it cannot prune {self.structure!r}.")
 
@@ -117,16 +146,24 @@ class PruningConfig(DerivedDefaults):
         self.fill_default("layout", default_layout(self.changes_shapes))
         layout, structures = layout_for(self.layout, self.routing), self.chosen_structures()
         one_shape = layout.one_shape and self.changes_shapes
-        by_layer = one_shape or self.pattern or any(structure.removes_experts for structure in structures)
-        self.fill_default("scope", "layer" if by_layer else self.default_scope())
+        if one_shape or self.pattern or any(structure.removes_experts for structure in structures):
+            self.fill_default("scope", "layer")
+        is_one_ranking = self.measure != "sparsity" or len(structures) > 1 or structures[0].even_refusal
+        self.fill_default("scope", "global" if is_one_ranking else self.default_scope())
         check_choice("scope", self.scope, ("global", "layer"))
         if one_shape and self.scope == "global":
             raise PruningError(f'"{layout.name}" keeps one width, so it cannot rank globally. Leave scope unset.')
-        for structure in structures:
+        if self.measure in ("size", "speedup") and not layout.removes_items:
+            raise PruningError(f"The {layout.name} layout saves no bytes and no time, so it takes no {self.measure}.")
+        for structure in self.chosen_structures():
             layout.check_structure(structure)
+            if structure.even_refusal and self.scope == "layer":
+                raise PruningError(f'{structure.even_refusal} They need scope="global", and not layout="portable".')
             if self.keep_experts and structure.removes_experts:
                 raise PruningError(f"keep_experts contradicts structure={structure.name!r}.")
         check_choice("budget", self.budget, ("stored", "active"))
+        if self.budget == "active" and (self.measure != "sparsity" or len(structures) > 1):
+            raise PruningError('budget="active" is for a sparsity of units alone. flops counts the work per token too.')
         if self.budget == "active" and not (self.has_groups and layout.follows_routing and self.statistics):
             raise PruningError(
                 'budget="active" needs compact units with the native routing, and a method that calibrates, '
@@ -134,8 +171,16 @@ class PruningConfig(DerivedDefaults):
             )
 
     def chosen_structures(self) -> list[Structure]:
-        names = [self.structure] if isinstance(self.structure, str) else self.structure
+        if self.structure == ALL:
+            mix = [s for name, s in STRUCTURES.items() if s.in_default_mix and name in self._allowed_structures()]
+            return [structure for structure in mix if not (structure.even_refusal and self.scope == "layer")]
+        names = [self.structure] if isinstance(self.structure, str) else self.structure or []
         return [STRUCTURES["weight" if self.pattern else name] for name in names]
+
+    @property
+    def measure(self) -> str:
+        """Which of `AMOUNTS` says how much to prune."""
+        return next((name for name in AMOUNTS if getattr(self, name) is not None), "sparsity")
 
     def statistics_for(self, target: Target) -> tuple[str, ...]:
         """The statistics to take of one target."""
@@ -160,6 +205,16 @@ class PruningConfig(DerivedDefaults):
     def default_samples(self) -> int:
         """The number of calibration chunks that suits the method."""
         return 64
+
+    def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
+        """The same, once the model is known."""
+        return self.default_samples()
+
+    def suited_to(self, model: nn.Module, targets: Sequence[Target]) -> Self:
+        """This config, with the defaults that depend on the model."""
+        if not self.is_default("calibration_samples"):
+            return self
+        return dataclasses.replace(self, calibration_samples=self.samples_for(model, targets))
 
     @property
     def pattern(self) -> tuple[int, int] | None:

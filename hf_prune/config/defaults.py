@@ -45,6 +45,9 @@ class DerivedDefaults(Settings, metaclass=_MarksBuilt):
         if getattr(self, name) is None:
             vars(self)[name] = self._filled[name] = _FILLED.get(type(value), type(value))(value)
 
+    def is_default(self, name: str) -> bool:
+        return name in self._filled
+
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if "_is_built" in vars(self):

@@ -9,14 +9,16 @@ from ..layouts.base import Layout
 from ..structures.find import Patterns
 from ..structures.structure import Structure
 from ..structures.units import Grouping
-from .base import Method, PruningConfig, method_of
+from .base import ALL, Method, PruningConfig, method_of
 
 
 @dataclass(frozen=True)
 class Goal:
     """How much is to go, and under which rules."""
 
-    sparsity: float
+    #: "sparsity", "flops", "size" or "speedup", and its value.
+    measure: str
+    amount: float | str
     #: Whether all targets are ranked together, rather than each losing the same share.
     is_global: bool
     #: Whether several structures share the goal.
@@ -28,6 +30,15 @@ class Goal:
     by_use: bool
     keep_experts: bool
 
+    @property
+    def sparsity(self) -> float:
+        return float(self.amount)
+
+    @property
+    def counts_items(self) -> bool:
+        """Whether it is a share of one structure's items, rather than of a cost."""
+        return self.measure == "sparsity" and not self.is_mixed
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,6 +46,8 @@ class Request:
     config: PruningConfig
     method: Method
     structures: list[Structure]
+    #: Whether parts that cannot be pruned are left whole with a note, rather than refused.
+    is_lenient: bool
     target_modules: Patterns
     exclude_modules: Patterns
     layout: Layout
@@ -45,10 +58,16 @@ class Request:
     def of(cls, config: PruningConfig) -> Self:
         layout, structures = layout_for(config.layout, config.routing), config.chosen_structures()
         goal = Goal(
-            sparsity=config.sparsity or 0,
+            measure=config.measure,
+            amount=getattr(config, config.measure) or 0,
             is_global=config.scope == "global",
             is_mixed=len(structures) > 1,
-            grouping=Grouping(config.group_size, config.min_units, layout.one_shape and config.changes_shapes),
+            grouping=Grouping(
+                config.group_size,
+                config.min_units,
+                layout.one_shape and config.changes_shapes,
+                config.measure != "sparsity",
+            ),
             pattern=config.pattern,
             by_use=config.budget == "active",
             keep_experts=config.keep_experts or not config.prunes_whole_experts(),
@@ -56,4 +75,4 @@ class Request:
         samples = config.calibration_samples or config.default_samples()
         sampling = Sampling(samples, config.calibration_length, config.calibration_batch_size, config.seed)
         patterns = config.target_modules, config.exclude_modules
-        return cls(config, method_of(config), structures, *patterns, layout, goal, sampling)
+        return cls(config, method_of(config), structures, config.structure == ALL, *patterns, layout, goal, sampling)

@@ -50,7 +50,7 @@ class _Pool:
 
 
 class SparsityBudget:
-    """A share of the items or, where structures are mixed, of their parameters. It counts from the original sizes.
+    """A share of one structure's items. It counts from the original sizes.
 
     With `clamp`, a goal that is out of reach removes as much as the floors allow, and no less than before.
     """
@@ -70,20 +70,16 @@ class SparsityBudget:
             self._follow_experts()
         self.is_empty = not (any(pool.amount for pool in self.pools) or (goal.by_use and goal.sparsity))
 
-    def _cost(self, target: Target) -> float:
-        """What one item counts as."""
-        return target.unit_parameters() if self.goal.is_mixed and isinstance(target, UnitTarget) else 1
-
     def _pool(self, targets: Sequence[Target]) -> _Pool:
-        original = present = zeroed = removable = step = 0.0
+        original = present = zeroed = removable = step = 0
+        grouping = self.goal.grouping
         for target in targets:
-            cost, grouping = self._cost(target), self.goal.grouping
-            original += cost * target.original_size(self.record)
-            present += cost * target.size
-            zeroed += cost * int((~target.alive()).sum()) if self.record.history_of(target.name) else 0
+            original += target.original_size(self.record)
+            present += target.size
+            zeroed += int((~target.alive()).sum()) if self.record.history_of(target.name) else 0
             if isinstance(target, UnitTarget):
-                removable += cost * sum(map(sum, target.groups(grouping)))
-                step = max(step, cost * target.group_size(grouping) * (len(target.widths) if grouping.one_width else 1))
+                removable += sum(map(sum, target.groups(grouping)))
+                step = max(step, target.group_size(grouping) * (len(target.widths) if grouping.one_width else 1))
             else:
                 removable += target.size
                 _check_pattern(target, self.goal.pattern)
@@ -94,7 +90,7 @@ class SparsityBudget:
         self._is_feasible &= least <= amount <= removable or bool(self.goal.pattern)
         self.lowest = max(self.lowest, (gone + zeroed) / original)
         self.highest = min(self.highest, (gone + removable) / original)
-        return _Pool(targets, round(min(max(amount, zeroed), removable)))
+        return _Pool(targets, min(max(amount, zeroed), removable))
 
     def _follow_experts(self) -> None:
         """MLPs lose the share that the routed experts lose, because one key of the config may size both."""
@@ -102,8 +98,8 @@ class SparsityBudget:
         if experts := next((target for target in pools if target.routed), None):
             share = 1 - self._even_width(pools[experts]) / experts.widths[0]
             for target, pool in pools.items():
-                if target.kind == experts.kind and not target.routed:
-                    pool.amount = round(self._cost(target) * target.size * share)
+                if not target.routed:
+                    pool.amount = round(target.size * share)
 
     def refusal(self) -> PruningError:
         sparsity = self.goal.sparsity
@@ -118,7 +114,7 @@ class SparsityBudget:
     def _even_width(self, pool: _Pool) -> int:
         [target] = pool.units
         groups = target.groups(self.goal.grouping)[0]
-        per_expert = pool.amount / self._cost(target) / len(target.widths)
+        per_expert = pool.amount / len(target.widths)
         return target.widths[0] - sum(groups[: nearest_prefix(groups, per_expert)])
 
     def fixed_widths(self) -> dict[UnitTarget, int]:
@@ -142,9 +138,9 @@ class SparsityBudget:
         if self.goal.grouping.one_width:
             return [torch.cat(select_width(scores, self._even_width(pool), targets[0].lanes))]
         amount: float = pool.amount
-        costs = torch.tensor([self._cost(t) for t in targets for _ in t.widths], dtype=torch.float64)
+        costs = None
         if self.goal.by_use:  # a unit counts once for each token that it works on
-            costs *= torch.tensor([max(count, 1) for target in targets for count in tokens[target.name]])
+            costs = torch.tensor([max(count, 1) for t in targets for count in tokens[t.name]], dtype=torch.float64)
             widths = [(width, t.original_size(self.record) / len(t.widths)) for t in targets for width in t.widths]
             excess = [width - (1 - self.goal.sparsity) * original for width, original in widths]
             amount = float(costs @ costs.new_tensor(excess))

@@ -79,7 +79,7 @@ class Pending:
 
     def plan(self, sparsity: float) -> dict[str, Tensor]:
         """What stays if the lowest scores go now, up to `sparsity` or the floors."""
-        goal, record = dataclasses.replace(Request.of(self.config).goal, sparsity=sparsity), new_record(self.model)
+        goal, record = dataclasses.replace(Request.of(self.config).goal, amount=sparsity), new_record(self.model)
         scorer = make_scorer(self.config, self.targets, record, {}, {}, spare_unseen=False)
         return SparsityBudget(self.targets, goal, record, clamp=True).select(scorer, {})
 

@@ -1,29 +1,95 @@
 """What every way of pruning does first: find the targets, and refuse a goal or a layout that they cannot have."""
 
-from collections.abc import Sequence
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from ..calibration.batches import Batch
+from ..calibration.blockwise import inference
+from ..calibration.objective import prediction
+from ..calibration.samples import one_of_each_kind
 from ..config import Request
 from ..record.history import new_record
-from ..structures.base import Target
+from ..structures.base import Candidate, Target
 from ..structures.find import find_targets
+from ..structures.structure import by_structure
 from ..structures.units import UnitTarget
+from ..support.errors import PruningError
 from .budget import Budget, SparsityBudget
+from .cost_budget import CostBudget
 from .even_experts import EvenExpertsBudget
+from .limits import limit_for
+
+_NAMES_SHOWN = 3
 
 
-def requested_targets(model: nn.Module, request: Request) -> list[Target]:
-    return find_targets(model, request.structures, request.target_modules, request.exclude_modules)
+def leave_whole(reasons: Mapping[Candidate, str], notes: list[str]) -> None:
+    """Add a note for each reason that parts are not pruned."""
+    names = collections.defaultdict(list)
+    for candidate, reason in reasons.items():
+        names[reason].append(candidate.name)
+    for reason, group in names.items():
+        more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
+        notes.append(f"Left whole, because {reason}: {', '.join(group[:_NAMES_SHOWN])}{more}.")
 
 
-def checked_budget(model: nn.Module, targets: Sequence[Target], request: Request, clamp: bool = False) -> Budget:
-    """With `clamp`, a sparsity that the floors forbid stops at them."""
+def _refuse(request: Request, notes: list[str], problems: Mapping[Candidate, str]) -> None:
+    if request.is_lenient:
+        return leave_whole(problems, notes)
+    for candidate, problem in problems.items():
+        raise PruningError(f"Cannot prune {candidate.name}: {problem}. exclude_modules can spare it.")
+
+
+def requested_targets(model: nn.Module, request: Request, notes: list[str] | None = None) -> list[Target]:
+    refuse = functools.partial(_refuse, request, [] if notes is None else notes)
+    targets = find_targets(model, request.structures, request.target_modules, request.exclude_modules, refuse)
     request.layout.check_model(model, targets)
+    return targets
+
+
+def probed_targets(
+    model: nn.Module,
+    targets: Sequence[Target],
+    request: Request,
+    batches: Callable[[], Sequence[Batch]],
+    notes: list[str],
+) -> list[Target]:
+    """Those that pass their structure's probe. `batches` are called for only if a structure has one."""
+    problems: dict[Candidate, str] = {}
+    for structure, group in by_structure(targets).items():
+        if structure.needs_probe:
+            with inference(model):
+                problems |= structure.probe(
+                    model, group, functools.partial(_outputs, model, one_of_each_kind(batches()))
+                )
+    _refuse(request, notes, problems)
+    if len(problems) == len(targets):
+        raise PruningError(f"Nothing in this model is left to prune. {' '.join(notes)}")
+    return [target for target in targets if target not in problems]
+
+
+def _outputs(model: nn.Module, samples: Sequence[Batch]) -> Tensor:
+    return torch.cat([prediction(sample.run(model, use_cache=True))[0].flatten() for sample in samples])
+
+
+def checked_budget(
+    model: nn.Module,
+    targets: Sequence[Target],
+    request: Request,
+    batches: Callable[[], Sequence[Batch]] = tuple,
+    clamp: bool = False,
+) -> Budget:
+    """With `clamp`, a sparsity that the floors forbid stops at them."""
     goal, record = request.goal, new_record(model)
-    wholes = {t: whole for t in targets if isinstance(t, UnitTarget) and (whole := t.whole_experts(model))}
+    units = [target for target in targets if isinstance(target, UnitTarget)]
+    wholes = {target: whole for target in units if (whole := target.whole_experts(model))}
     budget: Budget
-    if goal.grouping.one_width and not goal.keep_experts and len(wholes) == len(targets):
+    if not goal.counts_items:
+        budget = CostBudget(model, units, goal, limit_for(model, units, request, batches))
+    elif goal.grouping.one_width and not goal.keep_experts and len(wholes) == len(targets):
         budget = EvenExpertsBudget(model, wholes, goal, record)
     else:
         budget = SparsityBudget(targets, goal, record, clamp)

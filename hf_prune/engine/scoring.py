@@ -47,6 +47,8 @@ def make_scorer(
     # Selection asks three times. One layer's scores are worth keeping; the whole model's would be too large.
     @functools.lru_cache(maxsize=1)
     def scorer(target: Target) -> Tensor:
+        if not target.size:
+            return torch.empty(0)
         scores = raw(target)
         if stand_in is not None:
             scores = coverage.fill_unseen(target, scores, tokens[target.name], stand_in)

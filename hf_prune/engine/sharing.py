@@ -23,26 +23,32 @@ def calibrate_for_all(
     for config in configs:
         check_one_shot(config)
     saved = as_statistics(calibration)
-    jobs = [job for config in configs if (job := PruningJob(model, config, saved or calibration, tokenizer)).wanted]
+    jobs = [job for config in configs if (job := PruningJob(model, config, saved or calibration, tokenizer)).has_data]
     if saved or not jobs:
         return lambda cache: saved
     # The methods' default amounts differ. All get the largest, so that they are compared on the same data.
     largest = max((job.request.sampling for job in jobs), key=lambda sampling: sampling.samples)
     for job in jobs:
         own = job.request.sampling
-        is_default = own.samples == job.request.config.default_samples()
+        is_default = own.samples in (
+            job.request.config.default_samples(),
+            job.request.config.samples_for(model, job.targets),
+        )
         if (own.length, own.seed) != (largest.length, largest.seed) or not (
             is_default or own.samples == largest.samples
         ):
             raise PruningError("Configs that share one calibration must agree in its samples, length and seed.")
-    source, wanted = FromData(model, calibration, tokenizer, largest), united(*(job.wanted for job in jobs))
-    description = source.describe()
+    source = FromData(model, calibration, tokenizer, largest)
+    for job in jobs:
+        job.source = source
+        job.check_data()
+    wanted = united(*(job.wanted for job in jobs))
 
     def statistics(cache: Cache) -> Statistics:
         names = {target.name: set(statistics) for target, statistics in wanted.items()}
         key = ("statistics", model_key(model), [batch.inputs for batch in source.batches], names, largest.seed)
         if not (file := cache.path(key, ".safetensors")).exists():
             Statistics(source.sums(wanted), fingerprint(model)).save_pretrained(file)
-        return dataclasses.replace(Statistics.from_pretrained(file), data=description)
+        return dataclasses.replace(Statistics.from_pretrained(file), data=source.describe(), batches=source.batches)
 
     return statistics

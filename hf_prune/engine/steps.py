@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..allocation.plan import Plan
 from ..checkpoint.fingerprints import fingerprint
 from ..config import Request
 from ..data.sources import is_hub_id
@@ -14,6 +15,8 @@ from ..structures.routed import routed_layers
 from ..structures.structure import by_structure
 from ..structures.units import UnitTarget
 from ..support.formats import EXPERT_COUNTS_FORMAT
+from .budget import Tokens
+from .costs import Costs
 
 
 def with_step(model: nn.Module, targets: Sequence[Target], request: Request) -> Record:
@@ -33,6 +36,8 @@ def with_step(model: nn.Module, targets: Sequence[Target], request: Request) -> 
             record.format_version = max(record.format_version, EXPERT_COUNTS_FORMAT)
     for target in targets:
         first = TargetHistory(target.kind, target.original_size(record), step=0)
+        if request.goal.is_mixed or request.goal.measure != "sparsity":
+            first.unit_parameters = target.unit_parameters()
         record.targets.setdefault(record.key(target.name), first).step = len(record.configs)
     record.configs.append(request.config.to_dict())
     return record
@@ -48,3 +53,15 @@ def note_active_shares(record: Record, targets: Sequence[Target], shares: Mappin
             history.active_share = (history.active_share or even_share) * shares[target.name]
         else:
             history.active_share = None
+
+
+def note_flops(model: nn.Module, record: Record, costs: Costs | None, plan: Plan | None, tokens: Tokens) -> None:
+    """`costs` are the model's FLOPs before this step, if they could be counted. Without a plan, nothing is cut."""
+    was_cut = sum(parameter.numel() for parameter in model.parameters()) < record.parameters_before
+    if costs is None or (was_cut and not record.flops):
+        record.flops = [] if plan else record.flops
+        return
+    costs.use_routing(tokens)
+    keep = plan.keep if plan else {}
+    widths = {t: [int(part.sum()) for part in keep[t.name].split(t.widths)] for t in costs.parts if t.name in keep}
+    record.flops = [round(costs.total / record.flops_share), round(costs.after(widths))]

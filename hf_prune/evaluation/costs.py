@@ -8,9 +8,10 @@ from collections.abc import Mapping
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from ..calibration.batches import Batch, context_length
+from ..calibration.batches import Batch
+from ..calibration.samples import made_up_batch
 from ..report import PruningReport
 from ..runtime.running import eval_mode, input_device
 from ..support.errors import PruningError
@@ -30,24 +31,12 @@ def sizes(report: PruningReport) -> dict[str, tuple[float, float]]:
 
 def random_batch(model: PreTrainedModel, tokens: int, seed: int) -> Batch:
     """One sample to time the model on, in the shape that its config gives."""
-    name, config = getattr(model, "main_input_name", None), getattr(model, "config", PreTrainedConfig())
-    generator = torch.Generator().manual_seed(seed)
-    if name == "input_ids":
-        shape = (1, min(tokens, context_length(model)))
-        inputs = {name: torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)}
-    elif name == "pixel_values" and hasattr(config, "image_size") and not hasattr(config, "num_frames"):
-        sides = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
-        inputs = {name: torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=generator)}
-    elif name == "input_features" and config.model_type == "whisper":
-        inputs = {name: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)}
-    else:
-        raise PruningError(
-            f"The config of this {type(model).__name__} does not give the shape of its inputs, so it cannot be timed. "
-            "Give labelled data, or pass speed=False (--no-speed)."
-        )
-    if config.is_encoder_decoder and name != "pixel_values":
-        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long)
-    return Batch(inputs, [0])
+    if batch := made_up_batch(model, tokens, seed):
+        return batch
+    raise PruningError(
+        f"The config of this {type(model).__name__} does not give the shape of its inputs, so it cannot be timed. "
+        "Give labelled data, or pass speed=False (--no-speed)."
+    )
 
 
 def running_costs(models: Mapping[str, nn.Module], batch: Batch, generates: bool) -> dict[str, dict[str, float]]:

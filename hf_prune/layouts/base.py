@@ -50,7 +50,9 @@ class Layout:
         for target in targets:
             if not self.cuts(target):
                 target.mask(plan.keep[target.name])
-        for structure, group in by_structure(self._to_cut(targets)).items():
+        emptied = {t.covers for t in self._to_cut(targets) if not plan.keep[t.name].any()}
+        to_cut = sorted(self._to_cut(targets), key=lambda target: target.covers is not None)  # whole sublayers last
+        for structure, group in by_structure([target for target in to_cut if target.name not in emptied]).items():
             keeps = {target: plan.keep[target.name] for target in group}
             if not all(keep.all() for keep in keeps.values()):
                 update_stored_shapes(model, structure.cut(model, keeps, self.one_shape))

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..record.history import stored_name
 from ..runtime.experts import is_experts
+from ..runtime.sublayers import KeptHeads, set_kept_heads
 from ..structures import layers
 from ..structures.counts import ExpertCounts
 from ..structures.experts import ExpertAtoms
@@ -43,13 +44,37 @@ def rebuild(model: nn.Module, stored: StoredShapes) -> None:
         if owner in names:
             module = model.get_submodule(names[owner])
             tensor = module.state_dict().get(attribute)
-            if tensor is None or not isinstance(module, layers.LAYERS + layers.BATCH_NORMS):
-                raise PruningError(f"The checkpoint resizes {key}, which is not a tensor of a layer or a batch norm.")
+            if tensor is None:
+                raise PruningError(f"The checkpoint resizes {key}, which is not a tensor of the model.")
             _check_sizes(key, shape, list(tensor.shape))
             layers.resize(module, {attribute: tensor.new_empty(shape)})
-    for target in recorded_targets(model) if stored.gates else []:
-        if (key := stored_name(model, target.name)) in stored.gates:
-            Gate(target, stored.gates[key])
+    _rebuild_sublayers(model, names, stored)
+    if stored.gates:
+        for target in recorded_targets(model):
+            if (key := stored_name(model, target.name)) in stored.gates:
+                Gate(target, stored.gates[key])
+
+
+def _rebuild_sublayers(model: nn.Module, names: Mapping[str, str], stored: StoredShapes) -> None:
+    for key, value in stored.counters.items():
+        owner, _, attribute = key.rpartition(".")
+        if owner in names:
+            attributes = vars(model.get_submodule(names[owner]))
+            _check_sizes(key, [value], [attributes[attribute] if type(attributes.get(attribute)) is int else 0])
+            attributes[attribute] = value
+    for key in stored.attention.keys() & names.keys():
+        try:
+            kept = KeptHeads(**stored.attention[key])
+            is_sound = all(0 <= head < kept.of <= _LONGEST_SIDE for head in kept.heads) and 0 <= kept.returns < 9
+        except TypeError:
+            is_sound = False
+        if not is_sound:
+            raise PruningError(f"The checkpoint's entry for the heads of {key} is damaged.")
+        set_kept_heads(model.get_submodule(names[key]), kept)
+    for key in stored.empty_layers.keys() & names.keys():
+        if not layers.is_linear(model.get_submodule(names[key])):
+            raise PruningError(f"The checkpoint empties {key}, which is not a linear layer.")
+        layers.empty(model, names[key], stored.empty_layers[key])
 
 
 def _check_sane_shapes(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Shapes that the stock config cannot describe: the `quantization_config` entry of a compact checkpoint."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +10,10 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..record.history import stored_name
+from ..record.history import JsonObject, stored_name
 from ..runtime.experts import CompactExperts, is_experts
 from ..runtime.stock import Flags
+from ..runtime.sublayers import EmptyLinear, kept_heads
 from ..structures import layers
 from ..structures.base import Slot
 from ..structures.experts import ExpertAtoms
@@ -20,7 +22,7 @@ from ..structures.structure import Cut
 from ..support import internals
 from ..support.checks import check_type
 from ..support.errors import PruningError
-from ..support.formats import EXPERT_COUNTS_FORMAT, FORMAT_VERSION, check_format_version
+from ..support.formats import EXPERT_COUNTS_FORMAT, FORMAT_VERSION, SUBLAYERS_FORMAT, check_format_version
 from . import bitmask
 
 NAME = "hf_prune"
@@ -37,6 +39,9 @@ class StoredShapes(QuantizationConfigMixin):
         bitmasks: The tensors that are stored as a bitmask and values.
         expert_counts: For each layer that kept another number of experts than the config gives, that number.
         child_routing: For each layer with child routing, the atoms in a child.
+        counters: For each attribute that follows a module's number of heads, its value.
+        attention: For each attention that is gone or shares a bias for each head, the fields of `KeptHeads`.
+        empty_layers: The linear layers of the sublayers that are gone, and whether each still has its outputs.
         gates: During training, the factor that each gated target's gates are multiplied by.
     """
 
@@ -50,7 +55,10 @@ class StoredShapes(QuantizationConfigMixin):
         self.gates: dict[str, float] = saved.get("gates", {})
         self.expert_counts: dict[str, int] = saved.get("expert_counts", {})
         self.child_routing: dict[str, int] = saved.get("child_routing", {})
-        for key in ("experts", "shapes", "bitmasks", "gates", "expert_counts", "child_routing"):
+        self.counters: dict[str, int] = saved.get("counters", {})
+        self.attention: dict[str, JsonObject] = saved.get("attention", {})
+        self.empty_layers: dict[str, bool] = saved.get("empty_layers", {})
+        for key in vars(self).keys() - {"quant_method", "format_version"}:
             check_type(f"The checkpoint's {key}", getattr(self, key), list if key == "bitmasks" else dict)
 
     def __eq__(self, other: object) -> bool:
@@ -77,7 +85,14 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
         return
     cut, stored = cut or Cut(), copy.deepcopy(stored_shapes(model)) or StoredShapes(format_version=FORMAT_VERSION)
     names = {module: stored_name(model, name) for name, module in layers.walk(model)}
-    stored.shapes.update({f"{names[slot.module]}.{slot.attribute}": list(slot.tensor.shape) for slot in cut.resized})
+    for slot in cut.resized:
+        key, value = f"{names[slot.module]}.{slot.attribute}", getattr(slot.module, slot.attribute)
+        if isinstance(value, int):
+            stored.counters[key] = value
+        else:
+            stored.shapes[key] = list(value.shape)
+    stored.attention = {name: dataclasses.asdict(kept) for m, name in names.items() if (kept := kept_heads(m))}
+    stored.empty_layers = {name: m.out_features > 0 for m, name in names.items() if isinstance(m, EmptyLinear)}
     stored.bitmasks = sorted({*stored.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
     stored.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
     stored.expert_counts.update({names[module]: len(module.get_parameter("down_proj")) for module in cut.recounted})
@@ -87,7 +102,9 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
     has_default_flags = all(ExpertAtoms(name, m).flags == Flags() for m, name in names.items() if is_experts(m))
     if stored.expert_counts or stored.child_routing or not has_default_flags:
         stored.format_version = max(stored.format_version, EXPERT_COUNTS_FORMAT)
-    if stored.experts or stored.shapes or stored.bitmasks or stored.gates or stored.expert_counts:
+    if stored.counters or stored.attention or stored.empty_layers:
+        stored.format_version = SUBLAYERS_FORMAT
+    if any(value for value in vars(stored).values() if isinstance(value, dict | list)):
         model.config.quantization_config = stored
         prepare_for_saving(model)
     else:

@@ -15,6 +15,9 @@ class TrainingConfig(PruningConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        structure, *others = self.chosen_structures()
+        if self.measure != "sparsity" or others or structure.needs_probe:
+            raise PruningError(f"{type(self).__name__} takes a sparsity of weights or of units. Prune in one shot.")
         if self.refit:
             raise PruningError(f"{type(self).__name__} trains the weights, so it has no use for refit.")
         if layout_for(self.layout, self.routing).needs_scores:

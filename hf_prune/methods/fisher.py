@@ -6,8 +6,9 @@ Each structure has its own estimate, its targets' `harm`. `docs/quality.md` give
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..calibration.batches import is_causal_lm
 from ..config import PruningConfig, register_method
 from ..structures.base import Target, TargetSums
 
@@ -22,8 +23,8 @@ class FisherConfig(PruningConfig):
 
     structures = ("weight", "N:M", "unit", "expert")
     statistics = ("fisher",)
+    default_structure = "unit"
 
-    structure: str | Sequence[str] = "unit"
     refit: bool = True
 
     def statistics_for(self, target: Target) -> tuple[str, ...]:
@@ -31,6 +32,12 @@ class FisherConfig(PruningConfig):
 
     def default_samples(self) -> int:
         return 768 if self.has_groups else super().default_samples()
+
+    def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
+        """An expert sees few of the tokens, and a sublayer all. A language model's texts differ most."""
+        if all(target.is_sublayer for target in targets):
+            return 128 if is_causal_lm(model) else 32
+        return self.default_samples()
 
 
 @register_method("fisher", FisherConfig)

@@ -4,7 +4,6 @@ The paper's score is mean(a^2) * w'Gw, with G the covariance of the gradient at 
 mean((dL/da)^2), one forward and one backward pass give it, with no matrix per expert.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,8 +18,7 @@ class HeaprConfig(PruningConfig):
 
     structures = ("unit",)
     statistics = ("activation", "gradient")
-
-    structure: str | Sequence[str] = "unit"
+    default_structure = "unit"
 
 
 @register_method("heapr", HeaprConfig)

@@ -18,4 +18,5 @@ class RandomConfig(PruningConfig):
 
 @register_method("random", RandomConfig)
 def score(target: Target, statistics: TargetSums, config: RandomConfig) -> Tensor:
-    return torch.rand(target.shape)
+    """Where structures are mixed, a larger unit scores higher, so that each parameter is as likely to go."""
+    return torch.rand(target.shape) * (target.unit_parameters() if len(config.chosen_structures()) > 1 else 1)

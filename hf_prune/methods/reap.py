@@ -1,6 +1,5 @@
 """REAP (Lasby et al., arXiv 2510.13999): router-weighted expert activation pruning."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,8 +14,7 @@ class ReapConfig(PruningConfig):
 
     structures = ("expert",)
     statistics = ("routed_norm",)
-
-    structure: str | Sequence[str] = "expert"
+    default_structure = "expert"
 
 
 @register_method("reap", ReapConfig)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..runtime.stock import GATE_SUFFIX
+from ..runtime.undo import own_config
 from ..support.errors import PruningError
 from ..support.formats import FORMAT_VERSION, check_format_version
 
@@ -31,6 +32,8 @@ class TargetHistory:
     step: int
     #: For routed experts, the share of their work per token that is left.
     active_share: float | None = None
+    #: Where structures were mixed, the parameters of one unit.
+    unit_parameters: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -53,8 +56,14 @@ class Record:
     rounds: list[JsonObject] = field(default_factory=list)
     gate_histogram: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: The FLOPs of a mean calibration sample in the original model and now, if every cut so far counted them.
+    flops: list[float] = field(default_factory=list)
     #: That of the model in memory. It is not saved.
     prefix: str = ""
+
+    @property
+    def flops_share(self) -> float:
+        return self.flops[1] / self.flops[0] if self.flops else 1
 
     def key(self, name: str) -> str:
         return name.removeprefix(self.prefix)
@@ -122,15 +131,6 @@ def write_record(model: nn.Module, record: Record) -> None:
         own_config(model)
         model.model_tags = list(dict.fromkeys([*(model.model_tags or ()), *TAGS]))
     setattr(model.config if isinstance(model, PreTrainedModel) else model, KEY, record.to_dict())
-
-
-def own_config(model: PreTrainedModel) -> None:
-    """Give the model a config of its own: other models may have been built from the same object."""
-    copies: dict[int, object] = {}
-    copy.deepcopy(model.config, copies)
-    for module in model.modules():
-        if id(vars(module).get("config")) in copies:
-            module.config = copies[id(module.config)]
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch import nn
 
 from ..kernels.matmul import WideProducts, is_emulated
 from ..support import internals
-from .experts import looped
-from .stock import is_stock, stock_problem
+from .experts import is_experts, looped, unsupported_layout
+from .stock import is_stock
 
 
 @contextlib.contextmanager
@@ -38,9 +38,17 @@ def measuring(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(False)
         if any(is_emulated(parameter) for parameter in model.parameters()):
             stack.enter_context(WideProducts())
-            for module in model.modules():
-                if is_stock(module) and not stock_problem(module):
-                    stack.enter_context(looped(module))
+            stack.enter_context(plain_experts(model, is_stock))
+        yield
+
+
+@contextlib.contextmanager
+def plain_experts(model: nn.Module, chosen: Callable[[nn.Module], bool] = is_experts) -> Iterator[None]:
+    """Within this context, layers of experts run by the reference forward, which is made of plain products."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if chosen(module) and not unsupported_layout(module):
+                stack.enter_context(looped(module))
         yield
 
 

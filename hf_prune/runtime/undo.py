@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -18,28 +19,58 @@ from .zeros import keep_zeros, keepers_of
 _ROOM = 1.25
 
 
-@contextlib.contextmanager
-def undone_on_error(model: nn.Module) -> Iterator[None]:
-    """If the block fails, put back every module, attribute and tensor. It must not change a tensor in place."""
-    classes = {module: type(module) for module in model.modules()}
-    containers = [(found, found.copy()) for module in classes for found in _containers(module)]
-    values = [(parameter, parameter.data) for parameter in model.parameters()]
-    try:
-        yield
-    except BaseException:
-        for container, contents in containers:
+class _Snapshot:
+    """Every module, attribute and tensor of a model, by reference. A tensor that changes in place is not covered."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.classes = {module: type(module) for module in model.modules()}
+        self.containers = [(found, found.copy()) for module in self.classes for found in _containers(module)]
+        self.values = [(parameter, parameter.data) for parameter in model.parameters()]
+
+    @uninterrupted()
+    def restore(self) -> None:
+        for container, contents in self.containers:
             container.clear()
             if isinstance(container, list):
                 container.extend(contents)
             else:
                 container.update(contents)
-        for parameter, old in values:
-            parameter.data = old
-        for module, old_class in classes.items():
+        for parameter, values in self.values:
+            parameter.data = values
+        for module, old_class in self.classes.items():
             module.__class__ = old_class
             for attribute, keeper in list(keepers_of(module).items()):  # their gradient hooks may have been removed
                 keep_zeros(module, attribute, keeper.given)
+
+
+@contextlib.contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    snapshot = _Snapshot(model)
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
         raise
+
+
+@contextlib.contextmanager
+def trial(model: nn.Module) -> Iterator[None]:
+    """Undo all that the block does to the model, its config included."""
+    snapshot = _Snapshot(model)
+    try:
+        own_config(model)
+        yield
+    finally:
+        snapshot.restore()
+
+
+def own_config(model: nn.Module) -> None:
+    """Give the model a config of its own: other models may have been built from the same object."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(getattr(model, "config", None), copies)
+    for module in model.modules():
+        if id(vars(module).get("config")) in copies:
+            module.config = copies[id(module.config)]
 
 
 def _containers(module: nn.Module) -> list[Any]:

@@ -15,7 +15,10 @@ from ..runtime.zeros import keep_zeros
 
 #: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
 KL = "kl_"
-GRADIENT_STATISTICS = frozenset(prefix + name for prefix in ("", KL) for name in ("gradient", "fisher"))
+GRADIENT_STATISTICS = frozenset({"gradient", "fisher", "kl_gradient", "kl_fisher", "kl_output_covariance"})
+#: These are not sums over tokens: they are worked out, or measured by trials, after the pass.
+MEASURED_STATISTICS = frozenset({"elimination", "harm_scale"})
+#: Those that a method may ask for.
 STATISTICS = GRADIENT_STATISTICS | {"activation", "covariance", "routed_activation", "routed_norm", "routed_tokens"}
 #: One target's sums over the calibration tokens, by the statistic's name.
 TargetSums = Mapping[str, Tensor]
@@ -77,7 +80,11 @@ class Target(Candidate, ABC):
     #: The name of its structure.
     kind: ClassVar[str]
     #: The statistics that `harm` reads.
-    harm_statistics: ClassVar[tuple[str, ...]] = ("fisher",)
+    harm_statistics: tuple[str, ...] = ("fisher",)
+    #: The statistics of its `refit_source` that `refitted` reads.
+    refit_statistics: tuple[str, ...] = ("covariance",)
+    #: Whether it is a transformer's attention or MLP, all of whose tokens and units reach one linear layer.
+    is_sublayer = False
     #: The dtype that its sums are added up in.
     sum_dtype: ClassVar[torch.dtype] = torch.float32
 
@@ -107,6 +114,10 @@ class Target(Candidate, ABC):
         history = record.history_of(self.name)
         return history.size if history else self.size
 
+    def unit_parameters(self) -> float:
+        """How many parameters go with one item."""
+        return sum(slot.tensor.numel() for slot in self.slots()) / max(self.size, 1)
+
     def why_final(self) -> str | None:
         """Why it cannot be pruned again, if it cannot."""
         return None
@@ -126,6 +137,10 @@ class Target(Candidate, ABC):
     def harm(self, sums: TargetSums) -> Tensor:
         """For each item, an estimate of how far removing it moves the model's predictions. It is Fisher's score."""
         return sums["fisher"]
+
+    def energy_harm(self, sums: TargetSums) -> Tensor:
+        """The same without any trial, from sums alone."""
+        return self.harm(sums)
 
     @abstractmethod
     def watch(self, observer: Observer) -> AbstractContextManager[None]:
@@ -150,12 +165,16 @@ class Target(Candidate, ABC):
         """What `calibrate` adds to a pass with gradients, so that its result serves other methods too."""
         return {}
 
+    def refitted_part(self) -> "Target":
+        """The target that is refitted for this one."""
+        return self
+
     def refit_source(self) -> "Target | None":
-        """The target whose "covariance" a refit of this one needs, if it can be refitted."""
+        """The target whose statistics a refit of this one needs, if it can be refitted."""
         return None
 
-    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
-        """New values for the last slot, in which the kept items stand in for the others."""
+    def refitted(self, sums: TargetSums, keep: Tensor) -> list[tuple[Slot, Tensor]]:
+        """New values for the tensors that read the items, in which the kept items stand in for the others."""
         raise NotImplementedError
 
     @abstractmethod

@@ -6,13 +6,17 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ..runtime.undo import trial
 from . import layers
 from .base import Observation, Observer, Slot, Target, TargetSums
-from .refit import fit_rows
-from .units import UnitTarget
+from .elimination import elimination_scores
+from .refit import damped_cholesky, fit_rows, with_ridge
+from .units import Grouping, UnitTarget
 from .weights import WeightTarget
 
 _PER_OUTPUT = ("weight", "bias", "running_mean", "running_var")
+#: Widths that products run well at. A layer takes the largest that leaves it a choice.
+_FAST_MULTIPLES = (64, 8)
 
 
 class DenseUnits(UnitTarget):
@@ -37,8 +41,8 @@ class DenseUnits(UnitTarget):
         self.producers = dict(producers)
         self.norms = dict(norms or {})
         self.stacked = stacked
-        #: Whether these are an MLP's units. Filters and units that tracing found are named for their producer.
-        self.is_mlp = name not in producers
+        # Filters and units that tracing found are named for their producer.
+        self.is_sublayer = self.in_transformer = name not in producers
         self.consumer = WeightTarget(*consumer)
 
     @property
@@ -47,22 +51,86 @@ class DenseUnits(UnitTarget):
         return [layers.outputs(producer) // self.stacked]
 
     def incoming(self) -> Tensor:
-        weights = [WeightTarget("", layer).weight[0] for layer in self.producers.values()]
+        weights = [layers.matrix(layer) for layer in self.producers.values()]
         return torch.cat([block for weight in weights for block in weight.chunk(self.stacked)], dim=1)
 
     def outgoing(self) -> Tensor:
         return self.consumer.weight[0].T.reshape(self.size, -1)
 
+    def group_size(self, grouping: Grouping) -> int:
+        aligned = next((size for size in _FAST_MULTIPLES if 6 * size <= self.size), 1)
+        return grouping.group_size or (aligned if grouping.is_aligned else 1)
+
+    @property
+    def harm_statistics(self) -> tuple[str, ...]:  # type: ignore[override]
+        if self.is_sublayer:
+            return ("elimination", "harm_scale")
+        return UnitTarget.harm_statistics if self.in_transformer else ("kl_fisher",)
+
+    @property
+    def refit_statistics(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("covariance", "input_sum") if self.is_sublayer else ("covariance",)
+
     def harm(self, sums: TargetSums) -> Tensor:
-        return super().harm(sums) if self.is_mlp else sums["kl_fisher"]
+        if self.is_sublayer:
+            return sums["elimination"] * sums["harm_scale"]
+        return super().harm(sums) if self.in_transformer else sums["kl_fisher"]
+
+    def harm_inputs(self) -> dict[Target, tuple[str, ...]]:
+        return {self.consumer: (*self.refit_statistics, "kl_output_covariance")} if self.is_sublayer else {}
+
+    def eliminate(self, sums: TargetSums) -> Tensor:
+        weights = self.consumer.weight[0].float()
+        sensitivity = sums["kl_output_covariance"][0].to(weights) / int(sums["tokens"][0])
+        return elimination_scores(weights, self._moments(sums)[1], sensitivity, weights.shape[1] // self.size)
+
+    def _moments(self, sums: TargetSums) -> tuple[Tensor, Tensor]:
+        """The mean of the consumer's inputs, where a bias can stand in for it, and their damped covariance."""
+        tokens, device = int(sums["tokens"][0]), self.consumer.slot.tensor.device
+        mean = sums["input_sum"][0].to(device) / tokens * (self.bias_slot() is not None)
+        return mean, with_ridge(sums["covariance"][0].to(device) / tokens - mean.outer(mean), tokens)
+
+    @contextlib.contextmanager
+    def removed(self, keep: Tensor, sums: TargetSums) -> Iterator[None]:
+        with trial(self.consumer.slot.module):
+            for slot, values in self.refitted(sums, keep) if self.is_sublayer else []:
+                slot.tensor.data = values
+            slot, mask = self.masks(keep)[-1]
+            slot.tensor.data = slot.tensor * mask.to(slot.tensor.device)
+            yield
 
     def refit_source(self) -> Target:
         return self.consumer
 
-    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
-        old, rows = self.consumer.slot.tensor, self.consumer.weight[0].T.clone()
-        kept_inputs = keep.to(old.device).repeat_interleave(len(rows) // len(keep))
-        fit_rows(rows, sums["covariance"][0].to(old.device), kept_inputs, int(sums["tokens"][0]), self.is_mlp)
+    def kept_inputs(self, keep: Tensor) -> Tensor:
+        return keep.to(self.consumer.slot.tensor.device).repeat_interleave(self.consumer.shape[-1] // len(keep))
+
+    def bias_slot(self) -> Slot | None:
+        module = self.consumer.slot.module
+        return None if module.bias is None else Slot(module, "bias")
+
+    def refitted(self, sums: TargetSums, keep: Tensor) -> list[tuple[Slot, Tensor]]:
+        rows, kept = self.consumer.weight[0].T.clone(), self.kept_inputs(keep)
+        if not self.is_sublayer:
+            fit_rows(rows, sums["covariance"][0].to(rows.device), kept, int(sums["tokens"][0]), self.in_transformer)
+            return [(self.consumer.slot, self._as_weight(rows))]
+        (mean, covariance), lost = self._moments(sums), rows[~kept].float()
+        change = covariance[kept][:, ~kept] @ lost
+        if kept.any():
+            change = torch.cholesky_solve(change, damped_cholesky(covariance[kept][:, kept], 0))
+        return self.corrected(kept.nonzero()[:, 0], change, mean[~kept] @ lost - mean[kept] @ change)
+
+    def corrected(self, inputs: Tensor, change: Tensor, bias_change: Tensor) -> list[tuple[Slot, Tensor]]:
+        """The consumer's tensors, with `change` added to the weights that read these inputs. Zeros stay."""
+        rows = self.consumer.weight[0].T.to(torch.float32, copy=True)
+        rows[inputs] += change * rows[inputs].ne(0)
+        new = [(self.consumer.slot, self._as_weight(rows))]
+        if bias := self.bias_slot():
+            new.append((bias, (bias.tensor.detach() + bias_change).to(bias.tensor.dtype)))
+        return new
+
+    def _as_weight(self, rows: Tensor) -> Tensor:
+        old = self.consumer.slot.tensor
         return old.new_empty(old.shape).copy_(self.consumer.from_matrices(rows.T[None]))
 
     def _cuts(self, keep: Tensor) -> Iterator[tuple[Slot, int, Tensor]]:
@@ -77,18 +145,20 @@ class DenseUnits(UnitTarget):
         yield slot, dim, keep.repeat_interleave(slot.tensor.shape[dim] // len(keep))
 
     def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
-        for slot, dim, along in self._cuts(torch.ones(self.size, dtype=torch.bool)):
-            yield slot, dim, len(along) // self.size * width
+        for slot, dim, along in self._cuts(self.first_units([width])):
+            yield slot, dim, int(along.sum())
+
+    def _all_cuts(self) -> list[tuple[Slot, int, Tensor]]:
+        return list(self._cuts(self.first_units(self.widths)))
 
     def slots(self) -> list[Slot]:
-        return [slot for slot, _ in self.masks(torch.ones(self.size, dtype=torch.bool))]
+        return [slot for slot, _, _ in self._all_cuts() if not slot.attribute.startswith("running")]
 
     def masks(self, keep: Tensor) -> list[tuple[Slot, Tensor]]:
-        return [
-            (slot, along.view([-1 if axis == dim else 1 for axis in range(slot.tensor.ndim)]))
-            for slot, dim, along in self._cuts(keep)
-            if not slot.attribute.startswith("running")
-        ]
+        return [self._shaped(*cut) for cut in self._cuts(keep) if not cut[0].attribute.startswith("running")]
+
+    def _shaped(self, slot: Slot, dim: int, along: Tensor) -> tuple[Slot, Tensor]:
+        return slot, along.view([-1 if axis == dim else 1 for axis in range(slot.tensor.ndim)])
 
     def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
         old_width, cuts = self.size, list(self._cuts(keep))
@@ -100,7 +170,8 @@ class DenseUnits(UnitTarget):
 
     def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
         old_width, consumer = self.size, self.consumer.slot
-        for slot, dim, size in list(self.cut_shapes(width)):
+        for slot, dim, along in self._all_cuts():
+            size = len(along) // old_width * width
             blocks = slot.tensor.detach().movedim(dim, -1).unflatten(-1, (1 if slot == consumer else self.stacked, -1))
             padded = nn.functional.pad(blocks, (0, size // blocks.shape[-2] - blocks.shape[-1]))
             layers.resize(slot.module, {slot.attribute: padded.flatten(-2).movedim(-1, dim).contiguous()})

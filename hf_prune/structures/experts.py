@@ -81,12 +81,13 @@ class ExpertAtoms(UnitTarget):
         """The covariances of experts wider than the hidden size would outweigh them, and need more tokens."""
         return self if max(self.widths) <= self.slots()[-1].tensor.numel() // self.size else None
 
-    def refitted(self, sums: TargetSums, keep: Tensor) -> Tensor:
+    def refitted(self, sums: TargetSums, keep: Tensor) -> list[tuple[Slot, Tensor]]:
         rows = self.outgoing().clone()
         tensors = (rows, sums["covariance"].to(rows.device), keep.to(rows.device), sums["tokens"])
         for expert, covariance, kept, tokens in zip(*(tensor.split(self.widths) for tensor in tensors), strict=True):
             fit_rows(expert, covariance[:, : len(expert)], kept, int(tokens[0]), has_outliers=True)
-        return rows if self.is_compact else self._stacked(self.slots()[-1], rows)
+        slot = self.slots()[-1]
+        return [(slot, rows if self.is_compact else self._stacked(slot, rows))]
 
     def _dim(self, slot: Slot) -> int:
         """The dimension of a tensor that runs over the atoms."""

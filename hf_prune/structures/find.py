@@ -1,7 +1,7 @@
 """From a model, some structures and the user's patterns to the list of targets."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import nn
 
@@ -16,28 +16,30 @@ Patterns = str | Sequence[str] | None
 
 
 def find_targets(
-    model: nn.Module, structures: Sequence[Structure], target_modules: Patterns, exclude_modules: Patterns
+    model: nn.Module,
+    structures: Sequence[Structure],
+    target_modules: Patterns,
+    exclude_modules: Patterns,
+    refuse: Callable[[Mapping[Candidate, str]], None],
 ) -> list[Target]:
-    """Return what is to be pruned, or refuse it."""
+    """Return what is to be pruned. `refuse` gets each chosen part that cannot be, with the reason."""
     if getattr(model, "is_quantized", False):
         raise PruningError(
             "The model is quantized. Prune the plain model, then quantize it. FP8 and MXFP4 checkpoints load as plain "
             "ones with dequantize=True in their quantization config."
         )
-    by_structure = {structure: structure.find(model) for structure in structures}
-    found = [candidate for group in by_structure.values() for candidate in group]
+    found = [candidate for structure in structures for candidate in structure.find(model)]
     chosen = _named(model, found, target_modules)
     for hits in _matches(found, exclude_modules, "exclude_modules", model):
         chosen = [part for candidate in chosen if candidate not in hits for part in _without(candidate, set(hits))]
-    for structure, group in by_structure.items():
-        if not set(group) & set(chosen):
-            reason = next((f" {c.name}, for one, cannot be pruned: {c.refusal}." for c in group if c.refusal), "")
-            raise PruningError(f"Nothing in this model is left to prune with structure={structure.name!r}.{reason}")
     shared = shared_parameters(model)
-    for candidate in chosen:
-        if problem := _problem(candidate, shared):
-            raise PruningError(f"Cannot prune {candidate.name}: {problem}. exclude_modules can spare it.")
-    targets = [candidate for candidate in chosen if isinstance(candidate, Target)]
+    problems = {candidate: problem for candidate in chosen if (problem := _problem(candidate, shared))}
+    refuse(problems)
+    targets = [candidate for candidate in chosen if isinstance(candidate, Target) and candidate not in problems]
+    if not any(target.size for target in targets):
+        reason = next((f" {c.name}, for one, cannot be pruned: {c.refusal}." for c in found if c.refusal), "")
+        names = " or ".join(repr(structure.name) for structure in structures)
+        raise PruningError(f"Nothing in this model is left to prune with structure={names}.{reason}")
     _check_other_weights(model, targets)
     return targets
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..record.history import Record, own_config
+from ..record.history import Record
+from ..runtime.undo import own_config
 from ..support.errors import PruningError
 from . import layers, stock_config
 from .base import Candidate
@@ -22,6 +23,7 @@ from .units import UnitTarget
 class HiddenUnits(Structure):
     name = "unit"
     has_groups = True
+    in_default_mix = True
 
     def find(self, model: nn.Module) -> Sequence[Candidate]:
         modules = dict(layers.walk(model))

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from ..offloading.borrowing import is_offloaded
+from ..offloading.borrowing import carry_placement, is_offloaded
 from ..offloading.paging import stored_like
+from ..runtime.sublayers import EmptyLinear
 from ..runtime.zeros import carry_zeros
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -34,6 +35,15 @@ def out_dim(layer: nn.Module) -> int:
 
 def outputs(layer: Layer) -> int:
     return layer.weight.shape[out_dim(layer)]
+
+
+def is_linear(module: nn.Module | None) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def matrix(layer: Layer) -> Tensor:
+    """The weights of a layer without groups, as [out, in]."""
+    return to_matrices(layer, layer.weight.detach())[0]
 
 
 def in_dim(layer: nn.Module) -> int:
@@ -88,8 +98,16 @@ def resize(module: Layer, tensors: Mapping[str, Tensor]) -> None:
         module.out_channels, module.in_channels = module.weight.shape[:2]
     elif isinstance(module, Conv1D):
         module.nx, module.nf = module.weight.shape
-    else:
+    elif isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
+
+
+def empty(model: nn.Module, name: str, keeps_outputs: bool) -> None:
+    """Replace a linear layer by one without inputs, which gives its bias, or else by one without outputs."""
+    old: Layer = model.get_submodule(name)
+    new = EmptyLinear(outputs(old), old.bias, old.weight) if keeps_outputs else EmptyLinear(0, None, old.weight)
+    carry_placement(old, new)
+    model.set_submodule(name, new.train(old.training))
 
 
 def unusable(module: nn.Module, attribute: str) -> str | None:

@@ -25,6 +25,8 @@ class ListedExperts(UnitTarget):
     def __init__(self, name: str, module: nn.Module, members: Sequence[DenseUnits]) -> None:
         super().__init__(name, [name], refusal=next(filter(None, (member.refusal for member in members)), None))
         self.module, self.members = module, list(members)
+        for member in members:
+            member.is_sublayer = False  # each gets other tokens
 
     @property
     def widths(self) -> list[int]:

@@ -21,11 +21,13 @@ _MLPS = (
     (("wi",), "wo"),
     (("wi_0", "wi_1"), "wo"),
     (("dense_h_to_4h",), "dense_4h_to_h"),
+    (("Wi",), "Wo"),
+    (("weights_in",), "weights_out"),
     (("input_linear",), "output_linear"),
     (("intermediate_dense",), "output_dense"),
     (("intermediate.dense",), "output.dense"),
 )
-_FUSED_GATES = ("gate_up_proj", "input_linear")
+_FUSED_GATES = ("gate_up_proj", "input_linear", "Wi", "weights_in")
 
 
 def find_mlps(modules: Modules) -> Iterator[DenseUnits]:
@@ -36,17 +38,13 @@ def find_mlps(modules: Modules) -> Iterator[DenseUnits]:
     for name in modules:
         for producer_names, consumer_name in _MLPS:
             paths = [f"{name}.{child}".lstrip(".") for child in (*producer_names, consumer_name)]
-            if all(_is_linear(modules.get(path)) for path in paths) and is_library_code(name, modules):
+            if all(layers.is_linear(modules.get(path)) for path in paths) and is_library_code(name, modules):
                 producers, consumer = {path: modules[path] for path in paths[:-1]}, (paths[-1], modules[paths[-1]])
                 target = DenseUnits(name, producers, consumer, stacked=2 if producer_names[0] in _FUSED_GATES else 1)
                 target.modules.append(paths[-1])
                 target.refusal = _coupling_problem(target, modules[name])
                 yield target
                 break
-
-
-def _is_linear(module: nn.Module | None) -> bool:
-    return isinstance(module, layers.LAYERS) and not isinstance(module, layers.CONVOLUTIONS)
 
 
 def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
@@ -63,7 +61,7 @@ def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
             continue
         shapes: list[Sequence[int]] = [tensor.shape for tensor in module.parameters(recurse=False)]
         shapes.append(getattr(module, "normalized_shape", ()))
-        if width != hidden and any(width in shape for shape in shapes) and not _is_linear(module):
+        if width != hidden and any(width in shape for shape in shapes) and not layers.is_linear(module):
             return f"{name or 'it'} ({type(module).__name__}) also spans its {width} hidden units"
         if width == hidden and module is not owner and shapes[:-1] and len(own) == len(_linear_layers(owner)):
             return f"{name} ({type(module).__name__}) may span its {width} hidden units"
@@ -71,4 +69,4 @@ def _coupling_problem(target: DenseUnits, owner: nn.Module) -> str | None:
 
 
 def _linear_layers(owner: nn.Module) -> list[nn.Module]:
-    return [module for _, module in layers.walk(owner) if _is_linear(module)]
+    return [module for _, module in layers.walk(owner) if layers.is_linear(module)]

@@ -41,7 +41,18 @@ def config_changes_for(
                 shapes = None if trial is None else _shapes(trial)
                 if shapes is not None and shapes != current and _is_between(before, shapes, wanted):
                     changes[path], current = new, shapes
-    return changes if current == wanted else None
+    return changes if current == wanted and _loads_again(model.config, changes) else None
+
+
+def _loads_again(config: PreTrainedConfig, changes: Mapping[Path, int]) -> bool:
+    """Whether the config's own checks pass, which run when it is read, such as that the heads divide the width."""
+    changed = copy.deepcopy(config)
+    _change_config(changed, changes)
+    try:
+        changed.validate()
+    except Exception:  # each family's checks raise what they like
+        return False
+    return True
 
 
 def reconfigure(model: PreTrainedModel, changes: Mapping[Path, int]) -> None:

@@ -1,6 +1,6 @@
 """A structure: one kind of thing that can be removed. It finds its targets, and takes their items out of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
@@ -18,6 +18,7 @@ from .units import UnitTarget
 class Cut:
     """What a cut changed that the model's own config does not describe. A checkpoint must note it."""
 
+    #: Tensors with new shapes, and whole-number attributes with new values.
     resized: list[Slot] = field(default_factory=list)
     #: Layers of experts that kept another number of them than the config gives.
     recounted: list[nn.Module] = field(default_factory=list)
@@ -35,6 +36,12 @@ class Structure:
     has_groups: ClassVar[bool] = False
     #: Whether its items are whole experts, which `keep_experts` forbids. By default each layer loses as many.
     removes_experts: ClassVar[bool] = False
+    #: Whether `flops`, `size` and `speedup` prune it unless the config names its structures.
+    in_default_mix: ClassVar[bool] = False
+    #: Whether `probe` must pass its targets before they are pruned.
+    needs_probe: ClassVar[bool] = False
+    #: Why its targets cannot all lose the same share, if they cannot.
+    even_refusal: ClassVar[str | None] = None
     #: The oldest format that can hold a record of it.
     format_version: ClassVar[int] = FORMAT_VERSION
     #: Why zeros cannot stand for its removed items, if they cannot.
@@ -48,13 +55,19 @@ class Structure:
         """What the report should say about the parts that the defaults leave alone."""
         return []
 
+    def probe(self, model: nn.Module, targets: Sequence[Target], run: Callable[[], Tensor]) -> Mapping[Target, str]:
+        """Try the targets on the real model, which `run` calls. Say why each one that cannot be pruned cannot."""
+        return {}
+
     def check_cut(self, model: nn.Module, targets: Sequence[UnitTarget], widths: Mapping[UnitTarget, int]) -> None:
         """Refuse a cut that cannot be made. `widths` is empty if the scores will decide them."""
 
     def config_changes(self, model: nn.Module, widths: Mapping[UnitTarget, int]) -> ConfigChanges | None:
         """The changes to the model's config that give each target one of these widths, if there are any."""
         shapes = [shape for target, width in widths.items() for shape in target.cut_shapes(width)]
-        return config_changes_for(model, shapes, [(target.widths[0], width) for target, width in widths.items()])
+        return config_changes_for(
+            model, shapes, [pair for t, width in widths.items() for pair in t.config_values(width)]
+        )
 
     def cut(self, model: nn.Module, keeps: Mapping[UnitTarget, Tensor], stock_only: bool) -> Cut:
         """Take out what is not kept. New sizes go into the config if they can, and with `stock_only` they can."""

@@ -1,7 +1,8 @@
 """Targets whose items are whole units, such as hidden units, filters or experts, which can be taken out."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..allocation.selection import removable_groups
+from ..record.history import Record
 from ..support.errors import PruningError
 from .base import Observation, Slot, Target, TargetSums
 
@@ -24,13 +26,15 @@ class Grouping:
     min_units: int | None = None
     #: Whether all experts and layers must keep the same number of units.
     one_width: bool = False
+    #: Whether dense layers, too, go in groups by default, so that their widths run fast.
+    is_aligned: bool = False
 
 
 class UnitTarget(Target):
     """The units of a layer of experts, numbered expert after expert. A dense layer is one expert."""
 
     kind = "unit"
-    harm_statistics: ClassVar[tuple[str, ...]] = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens")
+    harm_statistics = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens", "harm_scale")
     # In fp64, the order in which batches and processes are added up cannot change a plan.
     sum_dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
     default_group_size: ClassVar[int] = 1
@@ -38,6 +42,8 @@ class UnitTarget(Target):
     routed: ClassVar[bool] = False
     #: The number of equal runs of its units that must each lose as many as the others.
     lanes = 1
+    #: The name of another target, if this one's only unit is all of that one's.
+    covers: str | None = None
 
     @property
     @abstractmethod
@@ -77,28 +83,48 @@ class UnitTarget(Target):
         return self.outgoing().float().norm(dim=1)
 
     def harm(self, sums: TargetSums) -> Tensor:
+        return self.energy_harm(sums) * sums["harm_scale"]
+
+    def energy_harm(self, sums: TargetSums) -> Tensor:
         """Mainly the energy of the unit's output, times how sensitive the predictions are to its layer.
 
         `docs/quality.md` gives the reason for each term.
         """
+        sums = {name: total.to(self.slots()[-1].tensor.device) for name, total in sums.items()}
         squares = torch.cat([rows.float().square().sum(1) for rows in self.outgoing().split(self.widths)])
         sensitivity = sums["kl_gradient"].sum() / (sums["routed_tokens"] * squares).sum().clamp(min=1e-30)
         seen = sums["routed_activation"] * squares * sensitivity + _FIRST_ORDER_WEIGHT * sums["kl_fisher"]
         # A unit that was silent here may fire on other text, about as often as the others of its expert.
-        scores = torch.cat([expert + _MEDIAN_WEIGHT * expert.median() for expert in seen.split(self.widths)])
-        return scores * self._depth_weight()
+        return torch.cat([expert + _MEDIAN_WEIGHT * expert.median() for expert in seen.split(self.widths)])
 
-    def _depth_weight(self) -> float:
-        """The first layers handle single tokens, most of which are in no calibration text."""
-        number = next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
-        if number is None:
-            return 1
-        # The first experts also make a text's first token its attention sink, which gradients do not show.
-        return 30 if self.routed and number == 0 else 1 + 2 * 0.5**number
+    def harm_inputs(self) -> dict[Target, tuple[str, ...]]:
+        """The other target, if any, whose statistics `eliminate` and `removed` read."""
+        return {}
 
-    def unit_parameters(self) -> float:
-        """How many parameters go with one unit."""
-        return sum(slot.tensor.numel() for slot in self.slots()) / self.size
+    def eliminate(self, sums: TargetSums) -> Tensor:
+        """The "elimination" statistic, for a target whose `harm_statistics` name it."""
+        raise NotImplementedError
+
+    def removed(self, keep: Tensor, sums: TargetSums) -> AbstractContextManager[object]:
+        """Within this context the model runs as if only these units were kept."""
+
+        def silence(seen: Observation) -> Tensor:
+            return seen.node * keep[seen.where].to(seen.node)
+
+        return self.watch(silence)
+
+    def original_unit_parameters(self, record: Record) -> float:
+        history = record.history_of(self.name)
+        return history.unit_parameters if history and history.unit_parameters else self.unit_parameters()
+
+    def working_modules(self) -> list[nn.Module]:
+        """The modules whose own work shrinks with its units."""
+        return list(dict.fromkeys(slot.module for slot in self.slots()))
+
+    def first_units(self, widths: Sequence[int]) -> Tensor:
+        """A keep-mask that leaves each expert so many units, equally many in each lane."""
+        places = (torch.arange(size, device="cpu") % max(size // self.lanes, 1) for size in self.widths)
+        return torch.cat([place < width // self.lanes for place, width in zip(places, widths, strict=True)])
 
     def group_size(self, grouping: Grouping) -> int:
         return grouping.group_size or self.default_group_size
@@ -124,7 +150,7 @@ class UnitTarget(Target):
             raise PruningError('The "routed_norm" statistic exists only for whole experts.')
         if "covariance" in names:
             raise PruningError('The "covariance" statistic exists for weights and fused experts, not for other units.')
-        return dict.fromkeys(("tokens", *sorted(names)), self.shape)
+        return {name: (1,) if name == "harm_scale" else self.shape for name in ("tokens", *sorted(names))}
 
     def add_inputs(self, sums: dict[str, Tensor], seen: Observation) -> None:
         x, where = seen.read_inputs().float(), seen.where
@@ -156,8 +182,12 @@ class UnitTarget(Target):
         """Each coupled tensor, and the dimension and size that it would have with `width` units in every expert."""
         raise NotImplementedError
 
+    def config_values(self, width: int) -> list[tuple[int, int]]:
+        """The old and the new value of each config key that may have to change for this width."""
+        return [(self.widths[0], width)]
+
     def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
-        """Take out the units that are not kept. Return the tensors whose new shapes a checkpoint must note."""
+        """Take out the units that are not kept. Return the tensors and numbers that a checkpoint must note."""
         raise NotImplementedError
 
     def narrow(self, model: nn.Module, keep: Tensor) -> None:

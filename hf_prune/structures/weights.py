@@ -14,9 +14,8 @@ from ..runtime.zeros import keep_zeros
 from ..support.errors import PruningError
 from . import layers, parts
 from .base import KL, Candidate, Observation, Observer, Slot, Target, TargetSums
+from .refit import add_lower_gram, mirror_lower
 from .structure import Structure, register_structure
-
-_GRAM_BLOCK = 256
 
 
 class WeightTarget(Target):
@@ -89,6 +88,8 @@ class WeightTarget(Target):
             "gradient": (matrices, outputs),
             "fisher": (matrices, outputs, inputs),
             "covariance": (matrices, inputs, inputs),
+            "input_sum": (matrices, inputs),
+            "output_covariance": (matrices, outputs, outputs),
         }
         return {"tokens": (matrices,), **{name: shapes[name.removeprefix(KL)] for name in sorted(names)}}
 
@@ -97,21 +98,22 @@ class WeightTarget(Target):
         sums["tokens"][where] += x.shape[1]
         if "activation" in sums:
             sums["activation"][where] += x.square().sum(1)
-        if "covariance" in sums:  # on and below the diagonal, which is little more than half the work
-            for start in range(0, x.shape[-1], _GRAM_BLOCK):
-                end = start + _GRAM_BLOCK
-                sums["covariance"][where, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+        if "input_sum" in sums:
+            sums["input_sum"][where] += x.sum(1)
+        if "covariance" in sums:
+            add_lower_gram(sums["covariance"][where], x)
 
     def add_gradient(self, sums: dict[str, Tensor], where: slice, inputs: Callable[[], Tensor], g: Tensor) -> None:
         if "gradient" in sums:
             sums["gradient"][where] += g.square().sum(1)
         if "fisher" in sums:
             sums["fisher"][where].baddbmm_(g.square().mT, inputs().float().square())
+        if "output_covariance" in sums:
+            add_lower_gram(sums["output_covariance"][where], g)
 
     def finish_sums(self, sums: dict[str, Tensor]) -> None:
-        if "covariance" in sums:
-            lower = sums["covariance"].tril_()
-            lower += lower.tril(-1).mT
+        for name in sums.keys() & {"covariance", "kl_output_covariance"}:
+            mirror_lower(sums[name])
 
     @contextlib.contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:

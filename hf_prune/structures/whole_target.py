@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,7 @@ class WholeExperts(UnitTarget):
     """Its `shape` is [experts], and its name is that of the layer with ".*" added."""
 
     kind = "expert"
-    harm_statistics: ClassVar[tuple[str, ...]] = ("fisher",)
+    harm_statistics = ("fisher",)
 
     def __init__(self, model: nn.Module, atoms: UnitTarget) -> None:
         super().__init__(f"{atoms.name}.*", [atoms.name], refusal=atoms.refusal)
@@ -54,6 +53,10 @@ class WholeExperts(UnitTarget):
 
     def harm(self, sums: TargetSums) -> Tensor:
         return sums["fisher"]
+
+    def working_modules(self) -> list[nn.Module]:
+        """None: each token goes through as many experts as before."""
+        return []
 
     def group_size(self, grouping: Grouping) -> int:
         return self.lanes

@@ -13,7 +13,9 @@ from .files import staged
 FORMAT_VERSION = 1
 #: Adds experts in other layouts than the default one, whole experts, and child routing.
 EXPERT_COUNTS_FORMAT = 2
-NEWEST_FORMAT = EXPERT_COUNTS_FORMAT
+#: Adds heads and whole sublayers.
+SUBLAYERS_FORMAT = 3
+NEWEST_FORMAT = SUBLAYERS_FORMAT
 
 
 def check_format_version(saved: Mapping[str, object], what: str) -> None:

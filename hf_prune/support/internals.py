@@ -83,10 +83,19 @@ def current_forward(module: nn.Module) -> Callable[..., Any]:
     return vars(module).get("_old_forward", module.forward)
 
 
+def _forward_slot(module: nn.Module) -> str:
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def set_forward(module: nn.Module, forward: Callable[..., object]) -> None:
+    """From now on, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
+    vars(module)[_forward_slot(module)] = forward
+
+
 @contextlib.contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
-    """Within this context, calls of the module go to `forward`. Under an accelerate hook, the hook still runs."""
-    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    """The same, within this context."""
+    slot = _forward_slot(module)
     previous = vars(module).get(slot)
     vars(module)[slot] = forward
     try:

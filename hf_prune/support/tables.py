@@ -11,6 +11,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_flops(count: float) -> str:
+    return format_bytes(count).removesuffix("B").rstrip()
+
+
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Align the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

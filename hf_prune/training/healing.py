@@ -17,10 +17,11 @@ from ..checkpoint.pretrained import load_model
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
 from ..offloading.borrowing import was_offloaded
-from ..record.history import new_record, own_config, read_record, write_record
+from ..record.history import new_record, read_record, write_record
 from ..runtime.lora import has_adapters
 from ..runtime.running import input_device, measuring
 from ..runtime.sparse import SparseLinear
+from ..runtime.undo import own_config
 from ..structures import layers
 from ..structures.weights import inner_layers
 from ..support import internals

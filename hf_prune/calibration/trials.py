@@ -1,0 +1,114 @@
+"""Measuring what each layer's loss really costs, to put the estimates of all layers into one unit.
+
+A gradient tells how small changes act. Removing units is no small change: it can cost a text its attention sink, or
+send tokens to other experts. So each layer alone loses half of its units for a trial, on a sample of the data, and its
+scores are scaled by the harm that was measured over the harm that they predicted.
+"""
+
+import contextlib
+import functools
+import random
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..structures.base import TargetSums
+from ..structures.units import UnitTarget
+from ..support.internals import replaced_forward
+from .batches import Batch, is_causal_lm, make_batches
+from .blocks import Output, copy_of, find_stacks
+from .blockwise import inference
+from .objective import prediction
+from .processes import ProcessGroup
+
+_TOKENS = 1024
+#: A language model is tried on many short windows, as what goes wrong at a text's first token spoils all the rest.
+_WINDOW = 16
+_FEWEST_SAMPLES = 8
+_ROWS = 64
+
+
+class Trials:
+    def __init__(self, model: nn.Module, batches: Sequence[Batch], seed: int, processes: ProcessGroup) -> None:
+        self.model, self.processes = model, processes
+        sample = _sample(model, batches, random.Random(seed))
+        self.blocks = [block for stack in find_stacks(model, sample[0]) for block in stack]
+        self.batches = processes.share(sample)
+        #: For each batch, what each block returned, and the prediction.
+        self.outputs: list[dict[nn.Module, Output]] = []
+        self.references: list[tuple[Tensor, bool]] = []
+        with inference(model), contextlib.ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(self._note_output))
+            for batch in self.batches:
+                self.outputs.append({})
+                self.references.append(prediction(batch.run(model)))
+
+    def _note_output(self, block: nn.Module, args: object, output: Output) -> None:
+        self.outputs[-1][block] = copy_of(output)
+
+    def harm_scale(self, target: UnitTarget, scores: Tensor, sums: TargetSums) -> Tensor:
+        """The factor that turns the target's scores into nats for each prediction. `sums` are those of its refit."""
+        keep = torch.cat(
+            [expert.argsort(stable=True).argsort() >= (len(expert) + 1) // 2 for expert in scores.split(target.widths)]
+        )
+        predicted = float(scores[~keep].sum())
+        return torch.tensor([self._harm_without(target, keep, sums) / predicted if predicted > 0 else 1.0])
+
+    def _harm_without(self, target: UnitTarget, keep: Tensor, sums: TargetSums) -> float:
+        module = target.slots()[-1].module
+        start = next((number for number, block in enumerate(self.blocks) if module in set(block.modules())), 0)
+        totals = {"harm": torch.zeros(2, dtype=torch.float64)}
+        with inference(self.model), target.removed(keep, sums):
+            for batch, outputs, (reference, is_logits) in zip(self.batches, self.outputs, self.references, strict=True):
+                with contextlib.ExitStack() as replays:
+                    for block in outputs.keys() & self.blocks[:start]:
+                        replays.enter_context(replaced_forward(block, functools.partial(copy_of, outputs[block])))
+                    changed, _ = prediction(batch.run(self.model))
+                totals["harm"] += _divergence(reference, changed, is_logits)
+        self.processes.add_up(totals)
+        return float((totals["harm"][0] / totals["harm"][1]).nan_to_num(nan=1e3, posinf=1e3).clamp(min=1e-12))
+
+
+def _divergence(reference: Tensor, changed: Tensor, is_logits: bool) -> Tensor:
+    """The sum of the KL divergences, or else of half the squared errors, and the number of predictions."""
+    before, after = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (reference, changed))
+    total = 0.0
+    for old, new in zip(before.split(_ROWS), after.split(_ROWS), strict=True):
+        if is_logits:
+            log_p, log_q = old.float().log_softmax(-1), new.float().log_softmax(-1)
+            total += float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum())
+        else:
+            total += float((old.float() - new.float()).square().sum()) / 2
+    return torch.tensor([total, len(before)], dtype=torch.float64)
+
+
+def _sample(model: nn.Module, batches: Sequence[Batch], rng: random.Random) -> list[Batch]:
+    """It does not depend on how the data was batched."""
+    owners = {index: batch for batch in batches for index in batch.indices}
+    order = rng.sample(sorted(owners), len(owners))
+    if is_causal_lm(model) and all(
+        batch.inputs.keys() <= {"input_ids", "attention_mask", "labels"} for batch in batches
+    ):
+        windows = []
+        for number in range(min(_TOKENS, sum(batch.tokens for batch in batches)) // _WINDOW or 1):
+            index = order[number % len(order)]
+            ids = owners[index].only([index]).inputs["input_ids"][0]
+            start = rng.randrange(max(len(ids) - _WINDOW, 1))
+            windows.append(_with_start_token(model, ids, ids[start : start + _WINDOW]))
+        return make_batches(model, windows)
+    samples: list[Mapping[str, object]] = []
+    tokens = 0
+    for index in order:
+        sample = owners[index].only([index])
+        samples.append(sample.inputs)
+        if (tokens := tokens + (sample.tokens or _TOKENS)) >= _TOKENS and len(samples) >= _FEWEST_SAMPLES:
+            break
+    return make_batches(model, samples)
+
+
+def _with_start_token(model: nn.Module, text: Tensor, window: Tensor) -> Tensor:
+    """A window starts as its text does, if that is with the model's BOS token."""
+    starts_with_bos = int(text[0]) == getattr(model.config.get_text_config(), "bos_token_id", None)
+    return torch.cat([text[:1], window[1:]]) if starts_with_bos else window
