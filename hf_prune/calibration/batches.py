@@ -4,7 +4,6 @@ Samples are trimmed and then batched with others of the same shape, so that no s
 none depends on the batch size.
 """
 
-import functools
 import inspect
 import itertools
 import random
@@ -60,7 +59,7 @@ class Batch:
             for key, value in self.inputs.items()
             if key != "labels"
         }
-        if isinstance(model, PreTrainedModel) and (model.can_generate() or _takes(type(model), "use_cache")):
+        if isinstance(model, PreTrainedModel) and (model.can_generate() or _takes(model, "use_cache")):
             inputs["use_cache"] = use_cache
         return model(inputs.pop(_POSITIONAL), **inputs) if _POSITIONAL in inputs else model(**inputs)
 
@@ -73,6 +72,10 @@ class Batch:
         rows = [row for row, index in enumerate(self.indices) if index in indices]
         inputs = {key: value[rows] if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
         return Batch(inputs, [self.indices[row] for row in rows])
+
+
+def is_generative(model: nn.Module) -> bool:
+    return isinstance(model, PreTrainedModel) and model.can_generate()
 
 
 def is_causal_lm(model: nn.Module) -> bool:
@@ -140,14 +143,13 @@ def _draw_rows(model: PreTrainedModel, table: Any, sampling: Sampling) -> Iterat
             return
 
 
-@functools.cache
-def _takes(model_class: type[nn.Module], argument: str) -> bool:
-    return argument in inspect.signature(model_class.forward).parameters
+def _takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(type(model).forward).parameters
 
 
 def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
-    return is_seq2seq and _takes(type(model), "decoder_input_ids")
+    return is_seq2seq and _takes(model, "decoder_input_ids")
 
 
 def context_length(model: PreTrainedModel) -> int:
@@ -222,7 +224,7 @@ def _as_inputs(model: PreTrainedModel, item: object) -> Inputs:
         if inputs["input_ids"].ndim == 1:
             inputs = {key: value[None] if isinstance(value, Tensor) else value for key, value in inputs.items()}
         inputs["input_ids"] = _checked_ids(model, inputs["input_ids"])
-    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+    if not is_generative(model):
         inputs.pop("labels", None)
     return inputs
 

@@ -12,10 +12,12 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..record.history import read_record
 from ..structures.base import KL
 from ..support.errors import PruningError
-from .batches import Batch, is_causal_lm, takes_decoder_inputs
+from .batches import Batch, is_causal_lm, is_generative, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
 _ROWS = 32
+#: A classifier is sure of most samples, and without softening its few doubtful ones would decide every score.
+_CLASSIFIER_TEMPERATURE = 2
 #: Text is dealt into parts of about so many tokens, in runs that leave most batches whole.
 _PART_TOKENS, _RUN_TOKENS = 65_536, 2048
 #: In text, the commonest token is at least this many times as common as the average one. Random tokens are more even.
@@ -102,7 +104,7 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
 
     Losses are summed over tokens, so no sample's gradient depends on others.
     """
-    output, is_logits = prediction(batch.run(model))
+    output, is_logits = prediction(model, batch)
     if not output.requires_grad:
         raise PruningError("The model's output does not depend on any target for this calibration data.")
     if output.detach().amax().isnan():
@@ -119,10 +121,13 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
         output.backward(gradient, retain_graph=prefix != prefixes[-1])
 
 
-def prediction(outputs: object) -> tuple[Tensor, bool]:
+def prediction(model: nn.Module, batch: Batch) -> tuple[Tensor, bool]:
     """A model's logits or else its first output, and whether that is a distribution's logits."""
+    outputs = batch.run(model)
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
-    return (_first_tensor(outputs), False) if logits is None else (logits, logits.shape[-1] > 1)
+    if logits is None:
+        return _first_tensor(outputs), False
+    return logits if is_generative(model) else logits / _CLASSIFIER_TEMPERATURE, logits.shape[-1] > 1
 
 
 def _first_tensor(outputs: Any) -> Tensor:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..structures.base import TargetSums
 from ..structures.units import UnitTarget
@@ -43,7 +44,7 @@ class Trials:
                 hooks.enter_context(block.register_forward_hook(self._note_output))
             for batch in self.batches:
                 self.outputs.append({})
-                self.references.append(prediction(batch.run(model)))
+                self.references.append(prediction(model, batch))
 
     def _note_output(self, block: nn.Module, args: object, output: Output) -> None:
         self.outputs[-1][block] = copy_of(output)
@@ -65,7 +66,7 @@ class Trials:
                 with contextlib.ExitStack() as replays:
                     for block in outputs.keys() & self.blocks[:start]:
                         replays.enter_context(replaced_forward(block, functools.partial(copy_of, outputs[block])))
-                    changed, _ = prediction(batch.run(self.model))
+                    changed, _ = prediction(self.model, batch)
                 totals["harm"] += _divergence(reference, changed, is_logits)
         self.processes.add_up(totals)
         return float((totals["harm"][0] / totals["harm"][1]).nan_to_num(nan=1e3, posinf=1e3).clamp(min=1e-12))
@@ -110,5 +111,6 @@ def _sample(model: nn.Module, batches: Sequence[Batch], rng: random.Random) -> l
 
 def _with_start_token(model: nn.Module, text: Tensor, window: Tensor) -> Tensor:
     """A window starts as its text does, if that is with the model's BOS token."""
-    starts_with_bos = int(text[0]) == getattr(model.config.get_text_config(), "bos_token_id", None)
+    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+    starts_with_bos = int(text[0]) == getattr(config, "bos_token_id", None)
     return torch.cat([text[:1], window[1:]]) if starts_with_bos else window

@@ -52,7 +52,8 @@ class CostBudget:
     """Every layer or expert is a curve of harm against cost, and one price picks a point on all of them."""
 
     def __init__(self, model: nn.Module, targets: Sequence[UnitTarget], goal: Goal, limit: Limit) -> None:
-        self.targets, self.limit, self.notes = targets, limit, []
+        self.targets, self.limit = targets, limit
+        self.notes: list[str] = []
         self.choices = _choices(model, targets, goal)
         self.is_empty = limit.costs.total <= limit.allowed
         if not self.is_empty and (lowest := limit.cost_of(self._widths([-1] * len(self.choices)))) > limit.allowed:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..calibration.batches import is_causal_lm
+from ..calibration.batches import is_generative
 from ..config import PruningConfig, register_method
 from ..structures.base import Target, TargetSums
 
@@ -34,9 +35,10 @@ class FisherConfig(PruningConfig):
         return 768 if self.has_groups else super().default_samples()
 
     def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
-        """An expert sees few of the tokens, and a sublayer all. A language model's texts differ most."""
+        """An expert sees few of the tokens, and a sublayer all. An encoder of text needs the fewest."""
         if all(target.is_sublayer for target in targets):
-            return 128 if is_causal_lm(model) else 32
+            is_text = isinstance(model, PreTrainedModel) and model.main_input_name == "input_ids"
+            return 32 if is_text and not is_generative(model) else 128
         return self.default_samples()
 
 

@@ -34,7 +34,7 @@ class UnitTarget(Target):
     """The units of a layer of experts, numbered expert after expert. A dense layer is one expert."""
 
     kind = "unit"
-    harm_statistics = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens", "harm_scale")
+    harm_statistics: tuple[str, ...] = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens", "harm_scale")
     # In fp64, the order in which batches and processes are added up cannot change a plan.
     sum_dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
     default_group_size: ClassVar[int] = 1
@@ -94,8 +94,15 @@ class UnitTarget(Target):
         squares = torch.cat([rows.float().square().sum(1) for rows in self.outgoing().split(self.widths)])
         sensitivity = sums["kl_gradient"].sum() / (sums["routed_tokens"] * squares).sum().clamp(min=1e-30)
         seen = sums["routed_activation"] * squares * sensitivity + _FIRST_ORDER_WEIGHT * sums["kl_fisher"]
-        # A unit that was silent here may fire on other text, about as often as the others of its expert.
-        return torch.cat([expert + _MEDIAN_WEIGHT * expert.median() for expert in seen.split(self.widths)])
+        # A unit that was silent here may fire on other text: like its expert's median, and more with large weights.
+        experts = zip(seen.split(self.widths), self._weight_energies(squares).split(self.widths), strict=True)
+        return torch.cat([own + _MEDIAN_WEIGHT * own.median() * _over_median(sizes) for own, sizes in experts])
+
+    def _weight_energies(self, outgoing_squares: Tensor) -> Tensor:
+        """The product of the squared norms of each unit's vectors, such as its gate, up and down."""
+        incoming, hidden = self.incoming(), self.slots()[-1].tensor.numel() // self.size
+        norms = [torch.linalg.vector_norm(block, dim=1, dtype=torch.float32) for block in incoming.split(hidden, dim=1)]
+        return torch.stack(norms).square().prod(0) * outgoing_squares
 
     def harm_inputs(self) -> dict[Target, tuple[str, ...]]:
         """The other target, if any, whose statistics `eliminate` and `removed` read."""
@@ -197,3 +204,8 @@ class UnitTarget(Target):
     def widen(self, model: nn.Module, width: int, stock_model: nn.Module | None) -> None:
         """Add units of zeros up to `width`. `stock_model` has the original modules, with no storage."""
         raise NotImplementedError
+
+
+def _over_median(values: Tensor) -> Tensor:
+    """The median is of the positive values, for units that were zeroed before do not count."""
+    return values / values[values > 0].median().nan_to_num(nan=1)
