@@ -79,11 +79,11 @@ class Stream:
         latest: list[Output] = []
 
         def note(block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+            previous = latest[0] if latest else args[0] if args else kwargs["hidden_states"]
+            assert isinstance(previous, Tensor | tuple)
             if not latest:
-                hidden = args[0] if args else kwargs["hidden_states"]
-                assert isinstance(hidden, Tensor)
-                self._outputs.append(hold(hidden.clone(), len(self._outputs)))
-            known = {id(item): _FromPrevious(i) for i, item in enumerate(_items(latest[0] if latest else hidden))}
+                self._outputs.append(hold(copy_of(previous), len(self._outputs)))
+            known = {id(item): _FromPrevious(i) for i, item in enumerate(_items(previous))}
             known.pop(id(None), None)
             calls[block] = tuple(known.get(id(v), v) for v in args), {k: known.get(id(v), v) for k, v in kwargs.items()}
             if block is stack[-1]:

@@ -62,9 +62,8 @@ def probed_targets(
     for structure, group in by_structure(targets).items():
         if structure.needs_probe:
             with inference(model):
-                problems |= structure.probe(
-                    model, group, functools.partial(_outputs, model, one_of_each_kind(batches()))
-                )
+                run = functools.partial(_outputs, model, one_of_each_kind(batches()))
+                problems.update(structure.probe(model, group, run).items())
     _refuse(request, notes, problems)
     if len(problems) == len(targets):
         raise PruningError(f"Nothing in this model is left to prune. {' '.join(notes)}")
@@ -72,7 +71,7 @@ def probed_targets(
 
 
 def _outputs(model: nn.Module, samples: Sequence[Batch]) -> Tensor:
-    return torch.cat([prediction(sample.run(model, use_cache=True))[0].flatten() for sample in samples])
+    return torch.cat([prediction(model, sample, use_cache=True)[0].flatten() for sample in samples])
 
 
 def checked_budget(
