@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -16,6 +17,7 @@ from hf_prune.cli import run
 from hf_prune.cli.main import main
 from hf_prune.cli.recipe import read_recipe
 from hf_prune.evaluation import Baseline, Evaluation
+from hf_prune.structures.structure import STRUCTURES
 from tests import tiny
 from tests.training import trainers
 
@@ -63,7 +65,8 @@ def scope(hub, local_data, tmp_path, monkeypatch):
 def test_python_runs_and_makes_what_it_prunes_sparse(code, scope):
     if "cuda" in code and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    exec(code, scope := {"__name__": __name__, **scope})
+    with mock.patch.dict(STRUCTURES):  # an example's structure must not reach other tests
+        exec(code, scope := {"__name__": __name__, **scope})
     assert hasattr(scope["model"].config, "hf_prune") == ("apply_pruning(" in code)
 
 
