@@ -102,8 +102,6 @@ def _checked(model: nn.Module, config: PruningConfig) -> PruningConfig:
         raise PruningError(f"Expected a loaded model, not a {type(model).__name__}.")
     if has_adapters(model):
         raise PruningError("The model has peft adapters. Prune before adding them, or merge them first.")
-    if (record := read_record(model)) and record.pending:
-        raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
     method_of(config)
     try:
         json.dumps(config.to_dict())

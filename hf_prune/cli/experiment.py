@@ -28,6 +28,7 @@ from ..training import PruningCallback, control_ticket
 from ..workflow.one_shot import Workflow
 from .recipe import Experiment
 from .recipe_data import Splits
+from .recipe_sections import Grid
 
 #: How many training examples a one-shot method calibrates on.
 _EXAMPLES = 2048
@@ -108,7 +109,15 @@ def _evaluation(experiment: Experiment, splits: Splits) -> Evaluation:
     return dataclasses.replace(experiment.evaluation, labelled=labelled, labelled_name=title)
 
 
-def _save_and_print(result: Sweep, folder: Path) -> Sweep:
+def _run_sweep(
+    grid: Grid,
+    model: PreTrainedModel | Callable[[], PreTrainedModel],
+    evaluation: Evaluation,
+    calibration: object,
+    processor: object,
+    folder: Path,
+) -> Sweep:
+    result = sweep(model, evaluation=evaluation, calibration=calibration, tokenizer=processor, **vars(grid))
     result.save(folder)
     print(result, flush=True)
     return result
@@ -122,8 +131,7 @@ def run_pretrained(
     calibration, evaluation = experiment.calibration, experiment.evaluation
     if grid := experiment.sweep:
         model, processor = functools.partial(load, experiment.model), load_processor(experiment.model)
-        swept = sweep(model, grid.methods, grid.sparsities, evaluation, calibration, processor, grid.budget)
-        return {"sweep": _save_and_print(swept, folder).verdict()}
+        return {"sweep": _run_sweep(grid, model, evaluation, calibration, processor, folder).verdict()}
     workflow = Workflow(load(experiment.model), experiment.pruning, evaluation.cache)
     results = workflow.run(calibration, experiment.heal, evaluation, cache_statistics=True)
     assert results is not None
@@ -157,9 +165,7 @@ def run_training(
     yield None, _result(trainer, splits, curve, start)
 
     if grid := experiment.sweep:
-        evaluation = _evaluation(experiment, splits)
-        swept = sweep(model, grid.methods, grid.sparsities, evaluation, examples, budget=grid.budget)
-        _save_and_print(swept, folder / "sweep")
+        _run_sweep(grid, model, _evaluation(experiment, splits), examples, None, folder / "sweep")
     if not experiment.pruning:
         dense[seed] = model
         return

@@ -12,15 +12,18 @@ from transformers import PreTrainedModel
 
 from ..calibration.statistics import names_statistics
 from ..checkpoint.pretrained import load_model, load_on_disk
+from ..config import PruningConfig
+from ..config.amounts import AMOUNTS
 from ..data.files import is_plain_text
 from ..data.sources import TextSource, open_split
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from ..support.checks import check_keys
 from ..support.errors import PruningError
+from .recipe_sections import calibrates
 from .values import parse_yaml, setting
 
-CONFIG_OPTIONS = ("method", "sparsity", "structure", "layout", "scope", "group_size", "seed")
+CONFIG_OPTIONS = ("method", *AMOUNTS, "structure", "layout", "scope", "group_size", "seed")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +32,12 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--structure", help="unit, expert, weight, or N:M such as 2:4")
+    parser.add_argument(
+        "--structure",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        action="extend",
+        help="unit, head, layer, several as in unit,head, or all; or expert, weight, or N:M such as 2:4",
+    )
     parser.add_argument("--layout", help="compact, portable or masked")
     parser.add_argument("--scope", help="global or layer")
     parser.add_argument("--group-size", type=int)
@@ -45,9 +53,18 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 def config_values(args: argparse.Namespace) -> dict[str, Any]:
     values = dict(args.set)
     for name in CONFIG_OPTIONS:
-        if (given := vars(args).get(name)) is not None and values.setdefault(name, given) != given:
+        given = vars(args).get(name)
+        if name == "structure" and given and len(given) == 1:
+            given = given[0]
+        if given is not None and values.setdefault(name, given) != given:
             raise PruningError(f"--{name.replace('_', '-')} and --set {name}= disagree. Give one of them.")
     return values
+
+
+def can_use_data(config: PruningConfig) -> bool:
+    """Whether it calibrates, or runs the model on inputs: to count FLOPs, to time it, or to probe its parts."""
+    is_probed = any(structure.needs_probe for structure in config.chosen_structures())
+    return calibrates(config) or is_probed or config.measure in ("flops", "speedup")
 
 
 def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:

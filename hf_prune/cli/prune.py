@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ..config import PruningConfig
+from ..config.amounts import AMOUNTS
 from ..hub.card import copy_card
 from ..methods.during_training import check_one_shot
 from ..report import pruning_report
@@ -13,13 +14,17 @@ from ..support.errors import PruningError
 from ..workflow.one_shot import Workflow
 from ..workflow.output import output_folder
 from . import options
-from .recipe_sections import read_calibration, read_healing
+from .recipe_sections import calibration_for, read_healing
 from .values import setting, value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or a Hub id")
-    parser.add_argument("--sparsity", type=value, help="the share of the targets to remove: 0.25 or 25%%")
+    amount = parser.add_argument_group("how much to prune: one of these")
+    amount.add_argument("--sparsity", type=value, help="the share of the targets to remove: 0.25 or 25%%")
+    amount.add_argument("--flops", type=value, help="the share of the whole model's FLOPs to keep: 0.5 or 50%%")
+    amount.add_argument("--size", type=value, help="the share of its bytes to keep, or how many: 0.7 or 300MB")
+    amount.add_argument("--speedup", type=value, help="how many times as fast it must run on this device: 2")
     options.add_output(parser)
     parser.add_argument("--method", type=str.lower, help="default: fisher")
     options.add_config(parser)
@@ -34,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = PruningConfig.from_dict({"method": "fisher", "sparsity": None, **options.config_values(args)})
+    config = PruningConfig.from_dict({"method": "fisher", **dict.fromkeys(AMOUNTS), **options.config_values(args)})
     check_one_shot(config)
     evaluation = options.evaluation_from(args, config.calibration_length)
     evaluation.check_all_used()
@@ -47,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
             "Under torchrun, the other processes would time out. Heal or run `hf-prune eval` afterwards."
         )
     heals_on_calibration = healing and "data" not in settings
-    if args.calibration and not (config.wanted_statistics() or config.refit or heals_on_calibration):
+    if args.calibration and not (options.can_use_data(config) or heals_on_calibration):
         raise PruningError("This method reads no data, so --calibration has no use. Leave it out.")
     if args.cache is not True and not (measures or healing):
         raise PruningError("--cache holds what evaluation and healing compute, and neither was asked for.")
@@ -55,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite, inputs) if writes else contextlib.nullcontext() as folder:
         workflow = Workflow(options.load_on_device(args.model, args.device, args.low_memory), config, args.cache)
-        data = read_calibration(calibration, args.local_data)
+        data = calibration_for([config], calibration, args.local_data)
         results = workflow.run(data, healing, evaluation if measures else None, distributed=distributed)
         if folder is None:
             return

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ..config import PruningConfig
+from ..config.amounts import AMOUNTS
+from ..evaluation.sweep_grid import AMOUNT_LISTS
 from ..support.checks import check_choice, check_integer, check_keys, check_number, check_type
 from ..support.errors import PruningError, suggest
-from .recipe_sections import build, mapping, read_calibration, read_evaluation, read_grid, read_healing
+from .recipe_sections import build, calibration_for, mapping, read_evaluation, read_grid, read_healing
 from .values import read_yaml
+
+#: For each section, the keys of which it takes one.
+_ALTERNATIVES = {"pruning": AMOUNTS, "sweep": tuple(AMOUNT_LISTS)}
 
 
 @dataclass(kw_only=True)
@@ -87,10 +92,19 @@ def read_recipe(
         if not name.replace("_", "").replace("-", "").replace(".", "").isalnum():
             raise PruningError(f"A run's name becomes a folder, so {name!r} may hold only letters, digits and '._-'.")
         values = copy.deepcopy(recipe)
-        for key, value in (*mapping(f"runs.{name}", runs[name] or {}).items(), *overrides):
-            _override(values, str(key), copy.deepcopy(value))
+        for changes in (list(mapping(f"runs.{name}", runs[name] or {}).items()), list(overrides)):
+            _drop_replaced_amounts(values, [key for key, value in changes if value is not None])
+            for key, value in changes:
+                _override(values, str(key), copy.deepcopy(value))
         experiments[name] = _experiment(values, run_code)
     return experiments
+
+
+def _drop_replaced_amounts(values: dict[str, object], keys: list[str]) -> None:
+    """An override such as `pruning.flops` takes the place of the recipe's own amount, of whichever kind."""
+    for section, names in _ALTERNATIVES.items():
+        if isinstance(old := values.get(section), dict) and any(f"{section}.{name}" in keys for name in names):
+            values[section] = {key: value for key, value in old.items() if key not in names}
 
 
 def _override(values: dict[str, object], key: str, value: object) -> None:
@@ -141,7 +155,8 @@ def _experiment(values: dict[str, object], run_code: bool) -> Experiment:
         if experiment.sweep:
             raise PruningError("A sweep does not heal. Give heal to a run that prunes once.")
         experiment.heal = read_healing(experiment.heal, experiment.calibration, experiment.local_data)
-    experiment.calibration = read_calibration(experiment.calibration, experiment.local_data)
+    configs = experiment.sweep.methods.values() if experiment.sweep else [experiment.pruning]
+    experiment.calibration = calibration_for(configs, experiment.calibration, experiment.local_data)
     return experiment
 
 

@@ -1,7 +1,7 @@
 """The sections of a recipe that describe text, measurements and sweeps."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from ..calibration.statistics import names_statistics
 from ..config import PruningConfig
 from ..data.sources import DEFAULT_MIX, TextSource, located
 from ..evaluation import Evaluation, Task
+from ..evaluation.sweep_grid import Amounts
 from ..support.checks import check_keys, check_type
 from ..support.errors import PruningError
 from ..training import HealConfig
@@ -24,7 +25,10 @@ Section = TypeVar("Section", bound=Any)
 class Grid:
     #: For each name to show, changes to the recipe's `pruning`. The name is the method, unless they give one.
     methods: dict[str, Any]
-    sparsities: list[float]
+    sparsities: list[float] | None = None
+    flops: list[float] | None = None
+    sizes: list[float | str] | None = None
+    speedups: list[float] | None = None
     budget: dict[str, float] = field(default_factory=dict)
 
 
@@ -58,6 +62,17 @@ def read_calibration(value: object, local_data: str | None) -> str | list[TextSo
     return value if isinstance(value, str) and sources[0].data == value else sources
 
 
+def calibrates(config: PruningConfig) -> bool:
+    return bool(config.wanted_statistics() or config.refit)
+
+
+def calibration_for(
+    configs: Iterable[PruningConfig], value: object, local_data: str | None
+) -> str | list[TextSource] | None:
+    """The default mix is only for configs that calibrate. Others count their costs on a made-up sample."""
+    return None if value is None and not any(map(calibrates, configs)) else read_calibration(value, local_data)
+
+
 def read_healing(values: object, calibration: object, local_data: str | None) -> Healing:
     """The fields of `HealConfig`, and `data`. That defaults to the calibration's, unless that is statistics."""
     settings = dict(mapping("heal", values))
@@ -87,11 +102,11 @@ def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Eval
 
 def read_grid(values: object, pruning: Mapping[str, object]) -> Grid:
     grid = build(Grid, "sweep", values)
-    if not grid.sparsities:
-        raise PruningError("sweep.sparsities is empty. Give a list such as [0.1, 0.2].")
-    shared = {**pruning, "sparsity": grid.sparsities[0]}
+    amount = Amounts.among(vars(grid)).setting()
     grid.methods = {
-        name: PruningConfig.from_dict({**shared, "method": name, **mapping(f"sweep.methods.{name}", changes)})
+        name: PruningConfig.from_dict(
+            {**pruning, "method": name, **mapping(f"sweep.methods.{name}", changes), **amount}
+        )
         for name, changes in mapping("sweep.methods", grid.methods).items()
         if changes is not None
     }

@@ -1,4 +1,4 @@
-"""Compare methods and sparsities from one calibration, and name the smallest model within a quality budget."""
+"""Compare methods and amounts of pruning from one calibration, and name the smallest model within a quality budget."""
 
 import argparse
 import functools
@@ -6,16 +6,27 @@ import functools
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..evaluation import sweep
+from ..evaluation.sweep_grid import AMOUNT_LISTS, Amounts
 from ..support.errors import PruningError
 from ..workflow.output import output_folder
 from . import options
-from .recipe_sections import read_calibration
+from .recipe_sections import calibration_for
 from .values import setting, value
+
+_DEFAULT_SPARSITIES = [0.1, 0.2, 0.3, 0.4]
+_EXAMPLES = (
+    "shares of the targets to remove; default: 0.1 0.2 0.3 0.4",
+    "shares of the whole model's FLOPs to keep: 0.7 0.5",
+    "shares of its bytes to keep, or how many: 300MB 200MB",
+    "how many times as fast it must run on this device: 1.5 2",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or a Hub id")
-    parser.add_argument("--sparsities", type=value, nargs="+", default=[0.1, 0.2, 0.3, 0.4], metavar="S")
+    amounts = parser.add_argument_group("how much to prune: one of these")
+    for name, example in zip(AMOUNT_LISTS, _EXAMPLES, strict=True):
+        amounts.add_argument(f"--{name}", dest=f"all_{name}", type=value, nargs="+", metavar="X", help=example)
     parser.add_argument("--methods", type=str.lower, nargs="+", default=["fisher"], help="a random control is added")
     parser.add_argument(
         "--budget", type=setting, action="append", default=[], metavar="METRIC=HARM", help="kl=0.2, or accuracy=1%%"
@@ -27,10 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     values = options.config_values(args)
-    for name, option in (("method", "--methods"), ("sparsity", "--sparsities")):
+    for option, name in {"methods": "method", **AMOUNT_LISTS}.items():
         if name in values:
-            raise PruningError(f"A sweep varies the {name}. Give {option} in place of --set {name}=.")
-    shared = {"sparsity": args.sparsities[0], **values}
+            raise PruningError(f"A sweep varies the {name}. Give --{option} in place of --set {name}=.")
+    lists = {name: given for name in AMOUNT_LISTS if (given := getattr(args, f"all_{name}"))}
+    lists = lists or {"sparsities": _DEFAULT_SPARSITIES}
+    shared = {**values, **Amounts.among(lists).setting()}
     configs = [PruningConfig.from_dict({**shared, "method": method}) for method in args.methods]
     structure = configs[0].structure
     for index, (method, config) in enumerate(zip(args.methods, configs, strict=True)):
@@ -38,12 +51,20 @@ def run(args: argparse.Namespace) -> None:
             configs[index] = PruningConfig.from_dict({**shared, "method": method, "structure": structure})
     evaluation = options.evaluation_from(args)
     load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
-    if args.calibration and not any(config.wanted_statistics() or config.refit for config in configs):
+    if args.calibration and not any(map(options.can_use_data, configs)):
         raise PruningError("These methods read no data, so --calibration has no use. Leave it out.")
-    calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
+    calibration = calibration_for(configs, options.text_from(args.calibration, args), args.local_data)
     with output_folder(args.output, args.overwrite, (args.model, calibration, evaluation, args.labelled)) as folder:
         processor = load_processor(args.model)
-        result = sweep(load, configs, args.sparsities, evaluation, calibration, processor, dict(args.budget))
+        result = sweep(
+            load,
+            configs,
+            evaluation=evaluation,
+            calibration=calibration,
+            tokenizer=processor,
+            budget=dict(args.budget),
+            **lists,
+        )
         print(result)
         result.save(folder)
     print(f"\nSaved to {args.output}")

@@ -86,6 +86,8 @@ class PruningConfig(DerivedDefaults):
         self._check_amount()
         self._check_structure()
         if self.measure == "sparsity" and (self.sparsity is not None or self.needs_sparsity()):
+            if self.sparsity is None:
+                raise PruningError(f"Say how much to prune: give one of {', '.join(AMOUNTS)}.")
             self.sparsity = check_fraction("sparsity", self.sparsity)
         if self.pattern:
             self._check_pattern(*self.pattern)

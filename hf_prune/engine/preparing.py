@@ -44,6 +44,8 @@ def _refuse(request: Request, notes: list[str], problems: Mapping[Candidate, str
 
 
 def requested_targets(model: nn.Module, request: Request, notes: list[str] | None = None) -> list[Target]:
+    if new_record(model).pending:
+        raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
     refuse = functools.partial(_refuse, request, [] if notes is None else notes)
     targets = find_targets(model, request.structures, request.target_modules, request.exclude_modules, refuse)
     request.layout.check_model(model, targets)

@@ -23,12 +23,17 @@ def calibrate_for_all(
     for config in configs:
         check_one_shot(config)
     saved = as_statistics(calibration)
-    jobs = [job for config in configs if (job := PruningJob(model, config, saved or calibration, tokenizer)).has_data]
-    if saved or not jobs:
+    jobs = [PruningJob(model, config, saved or calibration, tokenizer) for config in configs]
+    readers = [job for job in jobs if job.has_data]
+    if saved or not readers:
+        for job in jobs:
+            job.check_data()
         return lambda cache: saved
+    # A job that only counts its costs on the data has no say in the draw, unless all are such.
+    readers = [job for job in readers if job.wanted] or readers
     # The methods' default amounts differ. All get the largest, so that they are compared on the same data.
-    largest = max((job.request.sampling for job in jobs), key=lambda sampling: sampling.samples)
-    for job in jobs:
+    largest = max((job.request.sampling for job in readers), key=lambda sampling: sampling.samples)
+    for job in readers:
         own = job.request.sampling
         is_default = own.samples in (
             job.request.config.default_samples(),

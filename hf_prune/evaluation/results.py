@@ -9,7 +9,7 @@ from typing import Any, Self
 from ..checkpoint.fingerprints import matches
 from ..support.errors import PruningError
 from ..support.formats import read_versioned, write_versioned
-from ..support.tables import format_bytes, format_table
+from ..support.tables import format_bytes, format_flops, format_table
 
 RESULTS_NAME = "evaluation.json"
 #: A header and rows.
@@ -19,6 +19,7 @@ COSTS = {
     "bytes": ("stored", format_bytes),
     "parameters": ("parameters", "{:,.0f}".format),
     "active_parameters": ("active parameters", "{:,.0f}".format),
+    "flops": ("FLOPs per sample", format_flops),
     "peak_bytes": ("peak memory", format_bytes),
     "latency": ("latency", lambda seconds: f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"),
     "prefill": ("prefill", "{:,.1f} tokens/s".format),
@@ -162,11 +163,16 @@ class Results:
         """The efficiency coefficient: quality retained times speed-up."""
         return None if self.retained is None or self.speed_up is None else self.retained * self.speed_up
 
+    def shown_costs(self) -> list[str]:
+        """Those of `COSTS` that were measured. Without experts, every parameter is active, which goes unsaid."""
+        before = {name: values[0] for name, values in self.costs.items()}
+        has_experts = before.get("active_parameters", 0) < before.get("parameters", 0)
+        return [name for name in COSTS if name in self.costs and (has_experts or name != "active_parameters")]
+
     def cost_table(self) -> Table:
         return ["", self.baseline, "pruned", "ratio"], [
-            [label, *map(show, self.costs[name]), f"{self.ratio(name):.2f}x"]
-            for name, (label, show) in COSTS.items()
-            if name in self.costs
+            [COSTS[name][0], *map(COSTS[name][1], self.costs[name]), f"{self.ratio(name):.2f}x"]
+            for name in self.shown_costs()
         ]
 
     def __str__(self) -> str:

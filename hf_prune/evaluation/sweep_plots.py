@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 
 _MOST_COLUMNS = 4
 _STYLES = ("o-", "s-", "x--", "^-", "+--")
+#: For each amount that a sweep may vary, the label of the x axis and a point's place on it.
+_AXES: dict[str, tuple[str, Callable[[Point], float]]] = {
+    "sparsity": ("sparsity, %", lambda point: 100 * point.sparsity),
+    "flops": ("FLOPs kept, %", lambda p: 100 * (p.flops[1] / p.flops[0] if p.flops else p.config["flops"])),
+    "size": ("stored, MB", lambda point: point.results.costs["bytes"][1] / 1e6),
+    "speedup": ("speed-up asked for", lambda point: point.config["speedup"]),
+}
 
 
 def plot_sweep(points: Sequence[Point], folder: Path) -> Iterator[str]:
@@ -41,10 +48,11 @@ def plot_sweep(points: Sequence[Point], folder: Path) -> Iterator[str]:
 
 def _lines(panel: Axes, rows: list[list[Point]], value: Callable[[Results], float], unpruned: float) -> None:
     """A line for each method."""
+    label, place = _AXES[rows[0][0].measure]
     for row, style in zip(rows, itertools.cycle(_STYLES), strict=False):
-        panel.plot([100 * p.sparsity for p in row], [value(p.results) for p in row], style, ms=5, label=row[0].method)
+        panel.plot(list(map(place, row)), [value(p.results) for p in row], style, ms=5, label=row[0].method)
     panel.axhline(unpruned, color="gray", linestyle=":", label="unpruned")
-    panel.set_xlabel("sparsity, %")
+    panel.set_xlabel(label)
 
 
 def _quality(rows: list[list[Point]], metrics: list[Metric], path: Path) -> None:
@@ -65,9 +73,9 @@ def _draw_metric(panel: Axes, rows: list[list[Point]], metric: Metric) -> None:
         spans = [point.results[key].interval or (math.nan, math.nan) for point in row]
         low, high = ([metric.before + end for end in ends] for ends in zip(*spans, strict=True))
         panel.fill_between(line.get_xdata(), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        for point in row:
+        for x, point in zip(line.get_xdata(), row, strict=True):
             seeds = [draw[key].after for draw in point.draws]
-            panel.scatter([100 * point.sparsity] * len(seeds), seeds, s=8, color=line.get_color())
+            panel.scatter([x] * len(seeds), seeds, s=8, color=line.get_color())
     panel.set(title=textwrap.fill(metric.dataset, 44, max_lines=2), ylabel=metric.name)
 
 
@@ -95,7 +103,7 @@ def _experts(panel: Axes, point: Point) -> AxesImage:
 def _grid(
     rows: list[list[Point]], path: Path, draw: Callable[[Axes, Point], AxesImage], scale: str, size: tuple[float, float]
 ) -> None:
-    """A row for each method, and a column for each of a few sparsities from the lowest to the highest."""
+    """A row for each method, and a column for each of a few amounts from the least pruned to the most."""
     shown = sorted({round(step * (len(rows[0]) - 1) / (_MOST_COLUMNS - 1)) for step in range(_MOST_COLUMNS)})
     with panels(path, len(shown), len(rows), size) as grid:
         for axes, row in zip(grid, rows, strict=True):

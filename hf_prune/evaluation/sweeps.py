@@ -1,4 +1,4 @@
-"""Methods times sparsities, from one calibration."""
+"""Methods times amounts of pruning, from one calibration."""
 
 import copy
 import dataclasses
@@ -14,23 +14,21 @@ from transformers.utils import logging
 
 from ..api import apply_pruning
 from ..config import PruningConfig
+from ..config.amounts import AMOUNTS, describe_amount
 from ..engine.sharing import calibrate_for_all
 from ..methods import RandomConfig
+from ..record.history import new_record
 from ..report import pruning_report
 from ..structures.routed import kept_shares
 from ..support.checks import check_integer, check_number
 from ..support.errors import PruningError, suggest
 from ..support.files import staged
 from ..support.formats import write_versioned
-from ..support.tables import format_bytes, format_table, markdown_table, markdown_text
+from ..support.tables import format_bytes, format_flops, format_table, markdown_table, markdown_text
 from .baseline import Baseline, Evaluation
-from .results import Metric, Results, Table
+from .results import COSTS, Metric, Results, Table
+from .sweep_grid import Amounts, Methods, severity, sweep_grid
 from .sweep_plots import plot_sweep
-
-Methods = Sequence[str | PruningConfig] | Mapping[str, PruningConfig]
-#: The settings that the random control takes from the first method: what is pruned, and under which rules.
-_CONTROL_TARGETS = ("structure", "target_modules", "exclude_modules")
-_CONTROL_RULES = ("group_size", "min_units", "scope", "layout", "keep_experts", "seed")
 
 
 @dataclass
@@ -45,10 +43,18 @@ class Point:
     kept: list[list[float]]
     #: For random pruning, the results of each seed, counting up from the config's.
     draws: list[Results] = field(default_factory=list)
+    #: FLOPs per sample before and after, if they were counted.
+    flops: list[float] = field(default_factory=list)
+
+    @property
+    def measure(self) -> str:
+        """Which of `AMOUNTS` was asked for."""
+        return next(name for name in AMOUNTS if self.config.get(name) is not None)
 
     @property
     def label(self) -> str:
-        return f"{self.method} at {100 * self.config['sparsity']:g}%"
+        amount = f"{100 * self.config['sparsity']:g}%" if self.measure == "sparsity" else describe_amount(self.config)
+        return f"{self.method} at {amount}"
 
 
 @dataclass
@@ -62,6 +68,7 @@ class Sweep:
     def best(self) -> Point | None:
         """The smallest model within the budget. Of two of one size, the sparser, and then the less harmed.
 
+        Under `flops`, `size` or `speedup`, it is the least harmed of those at the tightest such limit.
         Random pruning is judged by its worst seed.
         """
 
@@ -73,7 +80,10 @@ class Sweep:
                         yield max(draw[metric.dataset, metric.name].harm for draw in draws), limit
 
         def rank(point: Point) -> tuple[float, ...]:
-            return point.results.costs["bytes"][1], -round(point.sparsity, 3), sum(harm for harm, _ in harms(point))
+            total = sum(harm for harm, _ in harms(point))
+            if point.measure != "sparsity":
+                return -severity(point.config), total
+            return point.results.costs["bytes"][1], -round(point.sparsity, 3), total
 
         within = [point for point in self.points if all(harm <= limit + 1e-12 for harm, limit in harms(point))]
         return min(within, key=rank, default=None) if self.budget else None
@@ -83,22 +93,29 @@ class Sweep:
         if self.best is None:
             return f"No model is within the budget ({limits})." if limits else "No quality budget was given."
         size = format_bytes(self.best.results.costs["bytes"][1])
-        return f"The smallest model within the budget ({limits}) is {self.best.label}: {size}."
+        word = {"flops": "cheapest", "speedup": "fastest"}.get(self.best.measure, "smallest")
+        return f"The {word} model within the budget ({limits}) is {self.best.label}: {size}."
 
     def table(self) -> Table:
         first = self.points[0].results
+        costs = [name for name in ("bytes", "active_parameters") if name in first.shown_costs()]
         ratios = [name for name in ("speed_up", "efficiency") if getattr(first, name) is not None]
-        header = ["method", "sparsity", "stored", "active parameters"]
-        header += [f"{m.dataset} {m.name}" for m in first.headline_metrics()] + [r.replace("_", "-") for r in ratios]
-        sizes = [format_bytes(first.costs["bytes"][0]), f"{first.costs['active_parameters'][0]:,}"]
-        quality = [metric.show(metric.before) for metric in first.headline_metrics()]
-        rows = [[first.baseline, "", *sizes, *quality, *("1.00" for _ in ratios)]]
-        for point in self.points:
-            results = point.results
-            sizes = [format_bytes(results.costs["bytes"][1]), f"{results.costs['active_parameters'][1]:,}"]
-            quality = [_with_spread(metric, point.draws) for metric in results.headline_metrics()]
-            speed = [f"{getattr(results, ratio):.2f}" for ratio in ratios]
-            rows.append([point.method, f"{point.sparsity:.1%}", *sizes, *quality, *speed])
+        columns = [["method", first.baseline, *(point.method for point in self.points)]]
+        if self.points[0].measure != "sparsity":
+            columns.append(["asked for", "", *(describe_amount(point.config) for point in self.points)])
+        columns.append(["sparsity", "", *(f"{point.sparsity:.1%}" for point in self.points)])
+        for name in costs:
+            (label, show), after = COSTS[name], (point.results.costs[name][1] for point in self.points)
+            columns.append([label, show(first.costs[name][0]), *map(show, after)])
+        if counted := [point.flops[0] for point in self.points if point.flops]:
+            flops = (format_flops(point.flops[1]) if point.flops else "" for point in self.points)
+            columns.append(["FLOPs", "" if first.earlier_steps else format_flops(counted[0]), *flops])
+        for metric in first.headline_metrics():
+            cells = (_with_spread(point.results[metric.dataset, metric.name], point.draws) for point in self.points)
+            columns.append([f"{metric.dataset} {metric.name}", metric.show(metric.before), *cells])
+        for name in ratios:
+            columns.append([name.replace("_", "-"), "1.00", *(f"{getattr(p.results, name):.2f}" for p in self.points)])
+        header, *rows = map(list, zip(*columns, strict=True))
         return header, rows
 
     def __str__(self) -> str:
@@ -144,25 +161,31 @@ def _matches(key: str, dataset: str, name: str) -> bool:
 def sweep(
     model: nn.Module | Callable[[], nn.Module],
     methods: Methods,
-    sparsities: Sequence[float],
-    evaluation: Evaluation,
+    sparsities: Sequence[float] | None = None,
+    evaluation: Evaluation | None = None,
     calibration: object = None,
     tokenizer: object = None,
     budget: Mapping[str, float] | None = None,
     random_seeds: int = 3,
+    *,
+    flops: Sequence[float] | None = None,
+    sizes: Sequence[float | str] | None = None,
+    speedups: Sequence[float] | None = None,
 ) -> Sweep:
-    """Prune and measure a copy of the model for each method and sparsity, and for a random control.
+    """Prune and measure a copy of the model for each method and amount, and for a random control.
 
     Args:
         model: The unpruned model, which is left as it is; or a function that loads it, to hold one model at a time.
-        methods: Names or configs, or configs by the names to show. Their own sparsity is replaced.
+        methods: Names or configs, or configs by the names to show. Their own amount is replaced.
+        sparsities, flops, sizes, speedups: The amounts, as a config takes them. Give one of these lists.
         budget: For a metric, such as "kl" or "wiki/kl", how much worse it may get.
-        random_seeds: How many times random pruning is drawn at each sparsity.
+        random_seeds: How many times random pruning is drawn at each amount.
     """
     check_integer("random_seeds", random_seeds, 2)
-    grid = _grid(methods, sparsities)
+    amounts = Amounts.among({"sparsities": sparsities, "flops": flops, "sizes": sizes, "speedups": speedups})
+    grid = sweep_grid(methods, amounts)
     limits = {str(key): check_number(f"The budget for {key}", limit, 0) for key, limit in (budget or {}).items()}
-    if not evaluation.has_quality:
+    if not (evaluation and evaluation.has_quality):
         raise PruningError("A sweep needs something to measure quality on: texts, tasks or labelled data.")
     beside = model if isinstance(model, nn.Module) else None
     original = model() if beside is None else beside
@@ -179,8 +202,9 @@ def sweep(
     def measure(name: str, config: PruningConfig) -> Point:
         gc.collect()  # a model with hooks is in reference cycles
         pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
-        results = baseline.compare(pruned, beside)
-        return Point(name, config.to_dict(), pruning_report(pruned).sparsity, results, kept_shares(pruned))
+        results, record = baseline.compare(pruned, beside), new_record(pruned)
+        sparsity = pruning_report(pruned).sparsity
+        return Point(name, record.configs[-1], sparsity, results, kept_shares(pruned), flops=list(record.flops))
 
     points = []
     for name, config in logging.tqdm(grid, desc="Sweeping"):
@@ -191,25 +215,3 @@ def sweep(
             point.results = _mean_of(point.draws)
         points.append(point)
     return Sweep(points, limits)
-
-
-def _grid(methods: Methods, sparsities: Sequence[float]) -> list[tuple[str, PruningConfig]]:
-    if not (isinstance(sparsities, list | tuple) and sparsities and methods) or isinstance(methods, str):
-        raise PruningError("A sweep needs a list of methods and a list of sparsities, with at least one of each.")
-    if not isinstance(methods, Mapping):
-        configs = [PruningConfig.from_dict({"method": m, "sparsity": 0}) if isinstance(m, str) else m for m in methods]
-        methods = {config.method: config for config in configs}
-        if len(methods) < len(configs):
-            raise PruningError("To sweep one method with several settings, pass a dict that names each config.")
-    named = {str(name): config for name, config in methods.items()}
-    if not any(isinstance(config, RandomConfig) for config in named.values()):
-        first = next(iter(named.values()))
-        named["random control" if "random" in named else "random"] = RandomConfig(
-            sparsity=first.sparsity, **{key: getattr(first, key) for key in _CONTROL_TARGETS + _CONTROL_RULES}
-        )
-    grid = []
-    for name, config in named.items():
-        configs = [dataclasses.replace(config, sparsity=sparsity) for sparsity in sparsities]
-        by_sparsity = {config.sparsity or 0: config for config in configs}
-        grid += [(name, by_sparsity[sparsity]) for sparsity in sorted(by_sparsity)]
-    return grid

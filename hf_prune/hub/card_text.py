@@ -8,12 +8,13 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.fingerprints import matches
 from ..config import METHODS
+from ..config.amounts import AMOUNTS
 from ..evaluation.costs import sizes
 from ..evaluation.results import Results
 from ..layouts.stored import stored_shapes
 from ..record.history import JsonObject, Record, new_record
 from ..report import PruningReport, pruning_report
-from ..support.tables import format_bytes, markdown_table, markdown_text
+from ..support.tables import format_bytes, format_flops, markdown_table, markdown_text
 from .loading_snippet import loading_section
 
 _RUNTIME = "Compact experts run on hf_prune's own kernels, so a change in speed is not all pruning's."
@@ -38,7 +39,7 @@ def card_text(
         "## Quality",
         *_quality(measured),
         "## Size and speed",
-        markdown_table(*measured.cost_table()),
+        markdown_table(*_with_flops(measured, report).cost_table()),
         markdown_text(measured.timing) if measured.timing else "Speed and peak memory were not measured.",
         _RUNTIME if measured.timing and getattr(stored_shapes(model), "experts", None) else "",
         "## How it was pruned",
@@ -51,6 +52,15 @@ def card_text(
     return "\n\n".join(filter(None, parts))
 
 
+def _with_flops(results: Results, report: PruningReport) -> Results:
+    """The record counts FLOPs from the original model, so they join only a table that does too."""
+    if not report.flops_before or results.earlier_steps or results.costs["parameters"][0] != report.parameters_before:
+        return results
+    return dataclasses.replace(
+        results, costs={**results.costs, "flops": (report.flops_before, report.flops_after or 0)}
+    )
+
+
 def _summary(model: PreTrainedModel, record: Record, report: PruningReport, licence: str | None) -> str:
     base = record.base_model
     origin, terms = f"a model of the class `{type(model).__name__}`", "No licence is stated."
@@ -59,12 +69,14 @@ def _summary(model: PreTrainedModel, record: Record, report: PruningReport, lice
         terms = "Its licence was not found: check it before use."
     if licence:
         terms = f"Its licence is {markdown_text(licence)}."
-    requested = "No sparsity" if report.requested_sparsity is None else f"{report.requested_sparsity:.1%} sparsity"
+    requested, flops = markdown_text(report.request[0].upper() + report.request[1:]), ""
+    if report.flops_before and report.flops_after is not None:
+        flops = f"FLOPs per sample go from {format_flops(report.flops_before)} to {format_flops(report.flops_after)}. "
     return (
         f"This is {origin}, pruned with hf_prune by the method {markdown_text(report.method)}. {requested} was "
         f"requested. {report.sparsity:.1%} of the targets is gone, which is {report.model_sparsity:.1%} of the whole "
         f"model, and it takes {format_bytes(report.bytes_after)} in place of {format_bytes(report.bytes_before)}. "
-        + terms
+        f"{flops}{terms}"
     )
 
 
@@ -116,6 +128,7 @@ def _steps(record: Record) -> Iterator[str]:
         method = METHODS.get(config["method"])  # one from another package may not be imported
         defaults = {field.name: field.default for field in dataclasses.fields(method.config_class)} if method else {}
         unchanged = {key for key in defaults if config.get(key) == defaults[key]} - _ALWAYS_SHOWN
+        unchanged |= {key for key in AMOUNTS if config.get(key) is None}
         if len(record.configs) > 1:
             yield f"Step {step + 1}:"
         yield _settings({key: value for key, value in config.items() if key not in unchanged})

@@ -14,9 +14,7 @@ from ..engine.sharing import calibrate_for_all
 from ..evaluation import Baseline, Evaluation, Results
 from ..hub import write_card
 from ..offloading.paging import is_paged
-from ..record.history import new_record
 from ..support.cache import Cache
-from ..support.errors import PruningError
 from ..training import HealConfig, Teacher, heal
 from ..training.healing import check_in_memory
 
@@ -31,8 +29,6 @@ class Workflow:
     """Prunes `model` in place. The files that will be saved with it are found now, so that a fault shows early."""
 
     def __init__(self, model: PreTrainedModel, config: PruningConfig, cache: str | bool = True) -> None:
-        if new_record(model).pending:
-            raise PruningError("This model is being pruned in training. Finish that before pruning it again.")
         self.model, self.config, self.cache = model, config, cache
         self.processor = load_processor(model.config.name_or_path)
         self.companions = companions_of(model, with_processor=True)
@@ -59,6 +55,7 @@ class Workflow:
         if cache_statistics:
             job = PruningJob(model, self.config, statistics(Cache(self.cache)), processor)
         job.prune()
+        self.config = job.request.config  # with the defaults that depend on the model
         if teacher:
             heal(model, teacher)
         return baseline.compare(model) if baseline else None

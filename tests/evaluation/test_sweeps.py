@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import weakref
 
@@ -8,6 +9,7 @@ from hf_prune.calibration import collect
 from hf_prune.cli.main import main
 from hf_prune.engine.sharing import calibrate_for_all
 from hf_prune.evaluation import Evaluation, Reference, sweep
+from hf_prune.evaluation.sweep_grid import Amounts, sweep_grid
 from hf_prune.support.cache import Cache
 from tests import tiny
 
@@ -44,6 +46,40 @@ def test_a_sweep_calibrates_once_holds_one_model_and_names_the_smallest_within_b
     assert "No model is within" in result.verdict()
 
 
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_sweep_over_flops_holds_the_control_to_the_same_budget_on_the_same_data(family, tmp_path):
+    evaluation = Evaluation(texts={"t": tiny.token_ids(seed=1)}, speed=False, cache=False)
+    config = FisherConfig(sparsity=0.1, group_size=4, calibration_samples=8, calibration_length=24)
+    settings = {"evaluation": evaluation, "calibration": tiny.token_ids(), "budget": {"kl": 9}, "random_seeds": 2}
+    result = sweep(tiny.build(family), [config], flops=[0.7, 0.9, 0.7], **settings)
+    assert [point.label for point in result.points] == [
+        f"{method} at {share}.0% of the FLOPs" for method in ("fisher", "random") for share in (90, 70)
+    ]
+    assert len({(point.flops[0], point.config["structure"]) for point in result.points}) == 1
+    for point in result.points:
+        assert point.config["flops"] - 0.1 < point.flops[1] / point.flops[0] <= point.config["flops"]
+    assert result.best is result.points[1] and "cheapest" in result.verdict()
+    assert ("active parameters" in result.table()[0]) == (family == "granitemoe")
+
+    model = tiny.build(family)
+    reference = Reference(model, tiny.token_ids(seed=1))
+    apply_pruning(model, dataclasses.replace(config, sparsity=None, flops=0.7), tiny.token_ids())
+    assert result.best.results["t", "kl"].after == pytest.approx(reference.compare(model).kl)
+    result.save(tmp_path)
+    assert (tmp_path / "quality.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "in_order"),
+    [("sizes", ["1MiB", "2MB", "1MB"], ["2MB", "1MiB", "1MB"]), ("speedups", [2, 1.5], [1.5, 2])],
+)
+def test_amounts_go_from_the_least_pruned_to_the_most(name, given, in_order):
+    grid = sweep_grid(["magnitude"], Amounts(name, given))
+    assert [(method, getattr(config, config.measure)) for method, config in grid] == [
+        (method, amount) for method in ("magnitude", "random") for amount in in_order
+    ]
+
+
 def test_methods_with_their_default_amounts_share_the_largest_draw():
     model, short = tiny.build("granitemoe"), {**UNITS, "calibration_length": 8}
     configs = [HeaprConfig(**short), FisherConfig(**short)]
@@ -59,6 +95,11 @@ def test_methods_with_their_default_amounts_share_the_largest_draw():
         ({"sparsities": [25]}, "0.25 for 25%"),
         ({"budget": {"perplexty": 0.1}}, "Did you mean 'perplexity'"),
         ({"methods": ["gradual"]}, "during training"),
+        ({"sparsities": None}, "needs one list"),
+        ({"sparsities": []}, "not empty"),
+        ({"flops": [0.5]}, "not both sparsities and flops"),
+        ({"sparsities": None, "flops": 0.5}, "must be a list"),
+        ({"sparsities": None, "flops": [0.9, 0.01]}, "out of reach"),
         ({"evaluation": Evaluation()}, "something to measure"),
     ],
 )

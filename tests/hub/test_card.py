@@ -89,6 +89,21 @@ def test_a_comparison_with_a_pruned_model_is_not_passed_off_as_one_with_the_orig
     assert "was pruned already" in text.split("> - ")[1] and "| unpruned |" not in text
 
 
+def test_flops_count_from_the_original_and_stay_out_of_a_table_against_a_pruned_model(tmp_path):
+    model = apply_pruning(tiny.build("llama"), MagnitudeConfig(flops=0.9, group_size=4), tiny.token_ids())
+    baseline = Baseline(model, Evaluation(texts=tiny.token_ids(), speed=False))
+    apply_pruning(model, MagnitudeConfig(flops=0.7, group_size=4), tiny.token_ids())
+    text = write_card(model, tmp_path, baseline.compare(model)).text
+    assert "FLOPs per sample go from" in text and "| FLOPs per sample |" not in text
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_active_parameters_are_shown_only_with_experts(family, tmp_path):
+    text = write_card(apply_pruning(tiny.build(family), MagnitudeConfig(sparsity=0.5)), tmp_path).text
+    assert ("active parameters" in text) == (family == "granitemoe")
+    assert "50.0% sparsity was requested" in text and "FLOPs" not in text
+
+
 def test_a_lost_class_is_shown_though_accuracy_holds(tmp_path):
     model, results = measured()
     held = dataclasses.replace(score("d", 0.94, 0.95, (-0.01, 0.02), "classification"), name="accuracy")
