@@ -87,7 +87,7 @@ class PruningConfig(DerivedDefaults):
         self._check_structure()
         if self.measure == "sparsity" and (self.sparsity is not None or self.needs_sparsity()):
             if self.sparsity is None:
-                raise PruningError(f"Say how much to prune: give one of {', '.join(AMOUNTS)}.")
+                raise PruningError("Say how much to prune: give a fraction as sparsity, or flops, size or speedup.")
             self.sparsity = check_fraction("sparsity", self.sparsity)
         if self.pattern:
             self._check_pattern(*self.pattern)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ..config import PruningConfig
 from ..config.amounts import AMOUNTS, size_in_bytes
@@ -42,7 +42,7 @@ class Amounts:
             raise PruningError(f"A sweep's {names[0]} must each have a value, and one is None.")
         return cls(names[0], values)
 
-    def setting(self, index: int = 0) -> dict[str, float | str | None]:
+    def setting(self, index: int = 0) -> dict[str, Any]:
         """The fields that give a config one of the values, in place of any amount of its own."""
         return {**dict.fromkeys(AMOUNTS), AMOUNT_LISTS[self.name]: self.values[index]}
 

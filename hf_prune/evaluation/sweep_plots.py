@@ -69,13 +69,14 @@ def _draw_metric(panel: Axes, rows: list[list[Point]], metric: Metric) -> None:
     """Each method's line, with a band for its interval and a dot for each seed."""
     key = metric.dataset, metric.name
     _lines(panel, rows, lambda results: results[key].after, metric.before)
+    _, place = _AXES[rows[0][0].measure]
     for line, row in zip(panel.lines, rows, strict=False):
         spans = [point.results[key].interval or (math.nan, math.nan) for point in row]
         low, high = ([metric.before + end for end in ends] for ends in zip(*spans, strict=True))
         panel.fill_between(line.get_xdata(), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        for x, point in zip(line.get_xdata(), row, strict=True):
+        for point in row:
             seeds = [draw[key].after for draw in point.draws]
-            panel.scatter([x] * len(seeds), seeds, s=8, color=line.get_color())
+            panel.scatter([place(point)] * len(seeds), seeds, s=8, color=line.get_color())
     panel.set(title=textwrap.fill(metric.dataset, 44, max_lines=2), ylabel=metric.name)
 
 

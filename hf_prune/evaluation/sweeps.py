@@ -93,7 +93,7 @@ class Sweep:
         if self.best is None:
             return f"No model is within the budget ({limits})." if limits else "No quality budget was given."
         size = format_bytes(self.best.results.costs["bytes"][1])
-        word = {"flops": "cheapest", "speedup": "fastest"}.get(self.best.measure, "smallest")
+        word = "smallest" if self.best.measure == "sparsity" else "best"
         return f"The {word} model within the budget ({limits}) is {self.best.label}: {size}."
 
     def table(self) -> Table:
@@ -113,8 +113,9 @@ class Sweep:
         for metric in first.headline_metrics():
             cells = (_with_spread(point.results[metric.dataset, metric.name], point.draws) for point in self.points)
             columns.append([f"{metric.dataset} {metric.name}", metric.show(metric.before), *cells])
-        for name in ratios:
-            columns.append([name.replace("_", "-"), "1.00", *(f"{getattr(p.results, name):.2f}" for p in self.points)])
+        for ratio in ratios:
+            cells = (f"{getattr(point.results, ratio):.2f}" for point in self.points)
+            columns.append([ratio.replace("_", "-"), "1.00", *cells])
         header, *rows = map(list, zip(*columns, strict=True))
         return header, rows
 

@@ -58,7 +58,7 @@ def test_a_sweep_over_flops_holds_the_control_to_the_same_budget_on_the_same_dat
     assert len({(point.flops[0], point.config["structure"]) for point in result.points}) == 1
     for point in result.points:
         assert point.config["flops"] - 0.1 < point.flops[1] / point.flops[0] <= point.config["flops"]
-    assert result.best is result.points[1] and "cheapest" in result.verdict()
+    assert result.best is result.points[1] and "is fisher at 70.0% of the FLOPs" in result.verdict()
     assert ("active parameters" in result.table()[0]) == (family == "granitemoe")
 
     model = tiny.build(family)
