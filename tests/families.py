@@ -97,16 +97,16 @@ def model_class(family):
     return next(getattr(module, name) for head in _HEADS for name in sorted(module.__all__) if name.endswith(head))
 
 
-def _tiny_settings(default):
+def tiny_settings(default, more_sizes=None):
     """Only what is set here reaches the config, so it derives its lists for each layer afresh."""
-    settings = {}
+    settings, sizes = {}, [*(more_sizes or {}).items(), *_SIZES.items()]
     for key, value in vars(default).items():
         if isinstance(value, tf.PreTrainedConfig):
-            settings[key] = {"model_type": value.model_type, **_tiny_settings(value)}
+            settings[key] = {"model_type": value.model_type, **tiny_settings(value, more_sizes)}
         elif re.search(r"token_(id|index)$", key) and type(value) is int and value >= tiny.VOCABULARY:
             settings[key] = 0 if key.startswith("pad") else 3
         elif (type(value) is int and value > 0) or (value is None and re.search("experts|moe_inter", key)):
-            size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
+            size = next((size for pattern, size in sizes if re.fullmatch(pattern, key)), None)
             settings |= {} if size is None else {key: size}
     if "qk_rope_head_dim" in settings:
         settings |= {key: size for key, size in (("head_dim", 8), ("qk_head_dim", 16)) if key in settings}
@@ -116,7 +116,7 @@ def _tiny_settings(default):
 @functools.cache
 def _config(family):
     config_class = model_class(family).config_class
-    config = config_class(**_tiny_settings(config_class()))
+    config = config_class(**tiny_settings(config_class()))
     with torch.device("meta"):
         assert model_class(family)(copy.deepcopy(config)).num_parameters() < 3e7, f"{family} does not come out tiny"
     return config

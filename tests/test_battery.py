@@ -1,6 +1,7 @@
 """What every one-shot method, structure and layout must do, a third party's too."""
 
 import copy
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -36,7 +37,7 @@ class NoisyConfig(PruningConfig):
 @register_method("noisy", NoisyConfig)
 def noisy_score(target, statistics, config):
     activation = statistics["activation"]
-    signal = activation if target.kind == "unit" else activation[:, None] * target.weight.abs()
+    signal = activation[:, None] * target.weight.abs() if target.kind == "weight" else activation
     return signal * (1 + config.noise * torch.rand(target.shape)) - 1
 
 
@@ -211,6 +212,71 @@ def test_every_family_matches_its_masked_twin_and_reloads(family, tmp_path):
         assert not torch.allclose(tiny.logits(compact), tiny.logits(tiny.build(family)))
         assert_round_trip(family, masked, tmp_path / f"masked {method.__name__} {structure[0]}")
         assert_round_trip(family, compact, tmp_path / f"compact {method.__name__} {structure[0]}")
+
+
+SUBLAYER_GOALS = {
+    "head": {"structure": "head", "sparsity": 0.25, "scope": "global"},
+    "layer": {"structure": "layer", "sparsity": 0.5},
+    "mix": {"flops": 0.6, "group_size": 4},
+}
+SUBLAYER_CASES = [
+    *((family, FisherConfig) for family in tiny.FAMILIES if family != "resnet"),
+    *(("llama", method) for method in METHODS[1:] if "unit" in method.structures),
+]
+
+
+@pytest.mark.parametrize("goal", SUBLAYER_GOALS)
+@pytest.mark.parametrize(("family", "method"), SUBLAYER_CASES)
+def test_heads_and_sublayers_match_their_masked_twin_and_reload(family, method, goal, tmp_path):
+    original = tiny.build(family)
+    masked, compact = (
+        apply_pruning(copy.deepcopy(original), method(**SUBLAYER_GOALS[goal], layout=layout), [tiny.inputs(original)])
+        for layout in ("masked", "compact")
+    )
+    torch.testing.assert_close(tiny.logits(compact), tiny.logits(masked))
+    assert not torch.equal(tiny.logits(compact), tiny.logits(original))
+    assert compact.num_parameters() < masked.num_parameters() == original.num_parameters()
+    assert pruning_report(compact).sparsity == pytest.approx(pruning_report(masked).sparsity)
+    assert_round_trip(family, masked, tmp_path / "masked")
+    assert_round_trip(family, compact, tmp_path / "compact")
+
+
+PORTABLE_GOALS = {"head": {"structure": "head", "sparsity": 0.5}, "mix": {"flops": 0.85, "group_size": 4}}
+LOAD_WITHOUT_HF_PRUNE = """
+import pathlib, sys, torch
+from tests import tiny
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    model, info = tiny.load(folder.name.split()[0], folder, output_loading_info=True)
+    assert not any(info.values()), (folder.name, info)
+    torch.testing.assert_close(tiny.logits(model), torch.load(folder / "logits.pt"))
+    print(folder.name)
+assert "hf_prune" not in sys.modules
+"""
+
+
+def test_portable_heads_and_mixes_load_in_stock_transformers(tmp_path, run_python):
+    cases = [(family, "head") for family in ("llama", "qwen3", "qwen3_moe")]
+    cases += [(family, "mix") for family in ("llama", "qwen3", "qwen3_moe", "gpt2", "bert", "vit", "t5", "whisper")]
+    for family, goal in cases:
+        model = tiny.build(family)
+        apply_pruning(model, FisherConfig(**PORTABLE_GOALS[goal], layout="portable"), [tiny.inputs(model)])
+        report, folder = pruning_report(model), tmp_path / f"{family} {goal}"
+        assert report.sparsity == 0.5 if goal == "head" else report.flops_after <= 0.85 * report.flops_before
+        assert_round_trip(family, model, folder)
+        assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+        torch.save(tiny.logits(model), folder / "logits.pt")
+    assert len(run_python("-c", LOAD_WITHOUT_HF_PRUNE, tmp_path).splitlines()) == len(cases)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "whisper"])
+def test_portable_heads_are_refused_where_the_config_derives_their_width(family):
+    model = tiny.build(family)
+    state = tiny.snapshot(model)
+    with pytest.raises(PruningError, match=r'cannot describe.*layout="compact"'):
+        apply_pruning(model, FisherConfig(**PORTABLE_GOALS["head"], layout="portable"), [tiny.inputs(model)])
+    assert tiny.same_state(model, state)
+    with pytest.raises(PruningError, match="no stock config describes a block without one"):
+        FisherConfig(structure="layer", sparsity=0.5, layout="portable")
 
 
 def test_units_and_then_weights_round_trip(tmp_path):

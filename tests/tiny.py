@@ -18,6 +18,12 @@ _DECODER = {
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "intermediate_size": 40}
 _T5 = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+_TWO_STACKS = {
+    **{"vocab_size": VOCABULARY, "d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 40},
+    **{f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")},
+}
+_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LARGE_WEIGHTS = {"initializer_range": 0.1}
 _RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1], "num_labels": 5}
 FAMILIES = {
     "granitemoe": (
@@ -31,27 +37,40 @@ FAMILIES = {
     ),
     "llama": (tf.AutoModelForCausalLM, {**_DECODER, "intermediate_size": 48, "tie_word_embeddings": True}),
     "qwen2": (tf.AutoModelForCausalLM, {**_DECODER, "intermediate_size": 48}),
+    "qwen3": (tf.AutoModelForCausalLM, {**_DECODER, "intermediate_size": 48, "head_dim": 16}),
     "phi3": (tf.AutoModelForCausalLM, {**_DECODER, "intermediate_size": 48, "pad_token_id": 0, "eos_token_id": 1}),
     "gpt2": (
         tf.AutoModelForCausalLM,
         {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0},
     ),
     "bert": (tf.AutoModelForSequenceClassification, {**_ENCODER, "vocab_size": VOCABULARY, "initializer_range": 0.1}),
+    "roberta": (tf.AutoModelForSequenceClassification, {**_ENCODER, "vocab_size": VOCABULARY, **_LARGE_WEIGHTS}),
+    "modernbert": (
+        tf.AutoModelForSequenceClassification,
+        {
+            **_ENCODER,
+            **_SPECIAL_TOKENS,
+            "vocab_size": VOCABULARY,
+            "cls_token_id": 1,
+            "sep_token_id": 2,
+            **_LARGE_WEIGHTS,
+        },
+    ),
     "distilbert": (
         tf.AutoModelForSequenceClassification,
         {"vocab_size": VOCABULARY, "dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
     ),
     "vit": (tf.AutoModelForImageClassification, {**_ENCODER, "image_size": 16, "patch_size": 4}),
+    "dinov2": (tf.AutoModelForImageClassification, {**_ENCODER, "image_size": 16, "patch_size": 4, **_LARGE_WEIGHTS}),
     "t5": (tf.AutoModelForSeq2SeqLM, {**_T5, "decoder_start_token_id": 0}),
     "mt5": (tf.AutoModelForSeq2SeqLM, {**_T5, "decoder_start_token_id": 0}),
+    "bart": (tf.AutoModelForSeq2SeqLM, {**_TWO_STACKS, "max_position_embeddings": 64, "init_std": 0.1}),
     "whisper": (
         tf.AutoModelForSpeechSeq2Seq,
         {
-            **{"vocab_size": VOCABULARY, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 10},
-            **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
-            **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
-            **{"encoder_ffn_dim": 48, "decoder_ffn_dim": 40, "max_target_positions": 12},
-            **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3},
+            **_TWO_STACKS,
+            **_SPECIAL_TOKENS,
+            **{"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 12, "decoder_start_token_id": 3},
             **{"begin_suppress_tokens": None},
         },
     ),

@@ -10,7 +10,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 
 from ..checkpoint.saving import save_whole
 from ..engine.upkeep import restore_masks
-from ..layouts.stored import NAME, StoredShapes
+from ..layouts.stored import NAME, StoredShapes, has_own_head_counts
 from ..record.history import KEY, read_record
 from ..runtime.lora import has_adapters, mask_adapter
 from ..support import internals
@@ -21,6 +21,7 @@ register_quantization_config(NAME)(StoredShapes)
 register_quantizer(NAME)(CompactLoader)
 internals.wrap_end_of_loading(finish_loading)
 internals.wrap_choice_of_quantizer(choose_quantizer)
+internals.size_static_caches_lazily(has_own_head_counts)
 
 _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained
 

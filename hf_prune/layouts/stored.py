@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..record.history import JsonObject, stored_name
+from ..record.history import JsonObject, read_record, stored_name
 from ..runtime.experts import CompactExperts, is_experts
 from ..runtime.stock import Flags
 from ..runtime.sublayers import EmptyLinear, kept_heads
@@ -74,6 +74,12 @@ def stored_shapes(model: nn.Module) -> StoredShapes | None:
     return stored if isinstance(stored, StoredShapes) else None
 
 
+def has_own_head_counts(model: nn.Module) -> bool:
+    """Whether its layers may have other numbers of heads than its config gives."""
+    record = read_record(model) if stored_shapes(model) else None
+    return record is not None and any(history.kind in ("head", "layer") for history in record.targets.values())
+
+
 def check_not_quantized(model: nn.Module, action: str) -> None:
     if hasattr(getattr(model, "config", None), BESIDE_QUANTIZER):
         raise PruningError(f"{action} needs plain weights, and this model is quantized. Use the unquantized model.")
@@ -85,7 +91,9 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
         return
     cut, stored = cut or Cut(), copy.deepcopy(stored_shapes(model)) or StoredShapes(format_version=FORMAT_VERSION)
     names = {module: stored_name(model, name) for name, module in layers.walk(model)}
-    for slot in cut.resized:
+    modules = {name: module for module, name in names.items() if not isinstance(module, EmptyLinear)}
+    noted = (key.rpartition(".") for key in (*stored.shapes, *stored.counters))  # a cut of the config changes them too
+    for slot in [*cut.resized, *(Slot(modules[owner], name) for owner, _, name in noted if owner in modules)]:
         key, value = f"{names[slot.module]}.{slot.attribute}", getattr(slot.module, slot.attribute)
         if isinstance(value, int):
             stored.counters[key] = value

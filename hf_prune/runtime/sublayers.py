@@ -1,7 +1,10 @@
 """What runs in a transformer after heads, or a whole attention or MLP sublayer, have been taken out."""
 
 import inspect
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +14,17 @@ from ..support import internals
 
 #: The argument in which some families give attention a bias for each head: [..., heads, queries, keys].
 BIAS = "position_bias"
+#: Attributes and config keys that count heads.
+HEAD_COUNT = re.compile(r"(\w+_)?(n|num)_?(\w+_)?heads?|heads")
+#: Those among them that count key and value heads, of which there may be fewer.
+OF_KEYS = re.compile(r"key_value|kv")
 _ENCODER_STATES = ("key_value_states", "encoder_hidden_states")
 
 
 class EmptyLinear(nn.Module):
     """A linear layer that has lost all its inputs or all its outputs. It multiplies nothing, and gives its bias."""
 
-    def __init__(self, out_features: int, bias: nn.Parameter | None, like: Tensor) -> None:
+    def __init__(self, out_features: int, bias: Tensor | None, like: Tensor) -> None:
         super().__init__()
         self.out_features, self.bias = out_features, bias
         self.register_buffer("weight", like.new_empty(0), persistent=False)  # some families read its dtype
@@ -44,12 +51,39 @@ class KeptHeads:
     projection: str | None = None
 
 
+class _View:
+    """An object as it is now, except for some attributes."""
+
+    def __init__(self, source: object, **overrides: object) -> None:
+        self._source = source
+        for name, value in overrides.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._source, name)
+
+
+def takes_bias(module: nn.Module) -> bool:
+    return BIAS in inspect.signature(type(module).forward).parameters
+
+
+def counts_in_config(module: nn.Module) -> list[str]:
+    """The head counts that the module's forward reads from the config, which all layers share."""
+    names, config = inspect.unwrap(type(module).forward).__code__.co_names, getattr(module, "config", None)
+    return [
+        name for name in names if HEAD_COUNT.fullmatch(name) and not hasattr(module, name) and hasattr(config, name)
+    ]
+
+
 class CutAttention:
-    """The forward of an attention module that shares a bias for each head with other layers, or that is gone."""
+    """The forward of an attention module that is gone, or that shares head counts or a bias with other layers."""
 
     def __init__(self, module: nn.Module, kept: KeptHeads) -> None:
         self.module, self.kept = module, kept
         self.argument_names = list(inspect.signature(type(module).forward).parameters)[1:]
+        queries = len(kept.heads)
+        keys = queries // getattr(module, "num_key_value_groups", 1)
+        self.counts = {name: keys if OF_KEYS.search(name) else queries for name in counts_in_config(module)}
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         arguments = dict(zip(self.argument_names, args, strict=False)) | kwargs
@@ -62,7 +96,8 @@ class CutAttention:
         if self.kept.heads:
             if isinstance(bias, Tensor):
                 arguments[BIAS] = bias[..., self.kept.heads, :, :]
-            outputs = type(self.module).forward(self.module, **arguments)
+            module = _View(self.module, config=_View(self.module.config, **self.counts)) if self.counts else self.module
+            outputs = type(self.module).forward(module, **arguments)
         else:
             is_cross = any(arguments.get(name) is not None for name in _ENCODER_STATES)
             outputs = self._skip(hidden, cache, is_cross)
@@ -77,7 +112,8 @@ class CutAttention:
         if cache is not None:
             past = cache.get_seq_length(self.module.layer_idx)
             keys = cache.get_mask_sizes(queries, self.module.layer_idx)[0]
-        return self.module.compute_bias(queries, keys, device=hidden.device, past_seen_tokens=past)
+        compute_bias = cast(Callable[..., Tensor], self.module.compute_bias)
+        return compute_bias(queries, keys, device=hidden.device, past_seen_tokens=past)
 
     def _skip(self, hidden: Tensor, cache: Cache | None, is_cross: bool) -> Tensor | tuple[Tensor | None, ...]:
         if cache is not None:

@@ -1,20 +1,18 @@
 """The heads of one attention sublayer. Query heads that share a key and value head are one unit."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.sublayers import BIAS, KeptHeads, kept_heads, set_kept_heads
+from ..runtime.sublayers import HEAD_COUNT, KeptHeads, counts_in_config, kept_heads, set_kept_heads, takes_bias
 from . import layers
 from .base import Slot
 from .dense import DenseUnits
 from .units import Grouping
 
-#: Attributes that count heads, and those that may hold the heads' total width.
-HEAD_COUNT = re.compile(r"(\w+_)?(n|num)_?(\w+_)?heads?|heads")
+#: Attributes that may hold the heads' total width.
 _TOTAL_WIDTH = re.compile(r"(all_head|split|hidden|qkv?|kv|projection)_size|((inner|embed|inner_attn|internal)_)?dim")
 
 
@@ -101,9 +99,16 @@ class AttentionHeads(DenseUnits):
         return [(self.size, width), (self.heads, width * self.queries_per_unit)]
 
     def compact(self, model: nn.Module, keep: Tensor) -> list[Slot]:
+        return self._cut(model, keep, notes_heads=takes_bias(self.core) or bool(counts_in_config(self.core)))
+
+    def narrow(self, model: nn.Module, keep: Tensor) -> None:
+        """The config will give the new counts, so the stock forward serves unless it was replaced before."""
+        self._cut(model, keep, notes_heads=kept_heads(self.core) is not None)
+
+    def _cut(self, model: nn.Module, keep: Tensor, notes_heads: bool) -> list[Slot]:
         if keep.all():
             return []
-        if BIAS in inspect.signature(type(self.core).forward).parameters:
+        if notes_heads:
             before, stays = self.kept_heads(), keep.repeat_interleave(self.queries_per_unit).tolist()
             heads = [head for head, is_kept in zip(before.heads, stays, strict=True) if is_kept]
             set_kept_heads(self.core, KeptHeads(heads, before.of))

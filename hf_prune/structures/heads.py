@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ..runtime.sublayers import EmptyLinear
+from ..runtime.sublayers import HEAD_COUNT, OF_KEYS, EmptyLinear, takes_bias
 from ..support.formats import SUBLAYERS_FORMAT
 from . import layers
-from .attention import HEAD_COUNT, AttentionHeads
+from .attention import AttentionHeads
 from .base import Candidate, Target
 from .parts import Modules, is_library_code, is_spared
 from .probing import failed_cuts
+from .stock_config import ConfigChanges
 from .structure import Structure, register_structure
+from .units import UnitTarget
 
 _ATTENTION = re.compile(r"Attention|Attn|MHA")
 _OUTPUT = re.compile(r"(.*\.)?(o|o_proj|out\w*|c_proj|proj|projection|dense|wo|to_out|linear_out)", re.IGNORECASE)
@@ -28,6 +30,7 @@ class Heads(Structure):
     in_default_mix = True
     needs_probe = True
     format_version = SUBLAYERS_FORMAT
+    config_keys = r".*heads?"  # narrower heads would give the same shapes, and another model
 
     def find(self, model: nn.Module) -> Sequence[Candidate]:
         return list(find_attention(model))
@@ -40,6 +43,12 @@ class Heads(Structure):
             target.is_interleaved = True
         still_failing = failed_cuts(model, fused, run)
         return {target: reason for target, reason in failures.items() if target not in fused or target in still_failing}
+
+    def config_changes(self, model: nn.Module, widths: Mapping[UnitTarget, int]) -> ConfigChanges | None:
+        """No config says which heads of a shared bias each layer has kept."""
+        if any(isinstance(target, AttentionHeads) and takes_bias(target.core) for target in widths):
+            return None
+        return super().config_changes(model, widths)
 
 
 def find_attention(model: nn.Module) -> Iterator[Candidate]:
@@ -70,7 +79,8 @@ def _read_heads(name: str, modules: Modules) -> Candidate:
     producers = {path: inside[path] for path in linear if path != outputs[-1]}
     core_name, width = next(iter(producers)).rpartition(".")[0], layers.matrix(inside[outputs[-1]]).shape[1]
     numbers = {key: value for key, value in vars(inside[core_name]).items() if type(value) is int and value > 0}
-    counts = [value for key, value in numbers.items() if HEAD_COUNT.fullmatch(key) and "_per_" not in key]
+    count_names = [key for key in numbers if HEAD_COUNT.fullmatch(key) and "_per_" not in key]
+    counts = [numbers[key] for key in count_names if not OF_KEYS.search(key)]
     head_widths = [value for key, value in numbers.items() if _HEAD_WIDTH.fullmatch(key)]
     heads = max(counts) if counts else width // numbers.get("v_head_dim", next(iter(head_widths), width + 1))
     if not heads or width % heads:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +33,12 @@ def failed_cuts(model: nn.Module, targets: Sequence[Cuttable], run: Callable[[],
 
     Targets of one class and shape are tried together, so the model runs a few times however deep it is.
     """
-    alike: dict[object, list[Cuttable]] = {}
+    alike: dict[tuple[type, object], list[Cuttable]] = {}
     for target in targets:
         owner = model.get_submodule(target.name.removesuffix(".*"))
         shapes = tuple((name, tensor.shape) for name, tensor in owner.named_parameters())
         alike.setdefault((type(owner), shapes), []).append(target)
-    failures = {}
+    failures: dict[Target, str] = {}
     for (owner_class, _), group in alike.items():
         if problem := _try(model, group, run):
             failures |= dict.fromkeys(group, f"a trial cut of its {owner_class.__name__} {problem}")
@@ -53,7 +53,7 @@ def _try(model: nn.Module, targets: Sequence[Cuttable], run: Callable[[], Tensor
 
     def record(target: Cuttable, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         inputs = args[0] * keeps[target].repeat_interleave(args[0].shape[-1] // target.size).to(args[0])
-        weight, bias = target.consumer.weight[0].to(output), layer.bias
+        weight, bias = target.consumer.weight[0].to(output), cast(Tensor | None, layer.bias)
         masked = nn.functional.linear(inputs.to(output), weight, None if bias is None else bias.to(output))
         calls[target].append((output.clone(), masked))
 

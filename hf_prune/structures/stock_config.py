@@ -1,6 +1,7 @@
 """Describing smaller layers with the model's own config, so that stock transformers loads them."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -18,12 +19,12 @@ _DERIVED_WIDTHS = ("n_inner", "intermediate_size")
 
 
 def config_changes_for(
-    model: nn.Module, sizes: Iterable[tuple[Slot, int, int]], values: Iterable[tuple[int, int]]
+    model: nn.Module, sizes: Iterable[tuple[Slot, int, int]], values: Iterable[tuple[int, int]], keys: str = ".*"
 ) -> ConfigChanges | None:
     """Return the config changes that give each tensor's dimension its size and change nothing else, if there are any.
 
-    `values` are the old and new values to look for. Which key sizes which layer is found by trying it on a model with
-    no storage.
+    `values` are the old and new values to look for, under the names that `keys` matches. Which key sizes which layer
+    is found by trying it on a model with no storage.
     """
     if not isinstance(model, PreTrainedModel):
         return None
@@ -36,7 +37,8 @@ def config_changes_for(
     current = before
     for old, new in dict.fromkeys(values):
         for path in paths(model.config, old):
-            if old != new and current != wanted and path not in changes:
+            key = [step for step in path if isinstance(step, str)][-1]
+            if old != new and current != wanted and path not in changes and re.fullmatch(keys, key):
                 trial = meta_model(model, {**changes, path: new})
                 shapes = None if trial is None else _shapes(trial)
                 if shapes is not None and shapes != current and _is_between(before, shapes, wanted):

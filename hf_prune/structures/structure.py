@@ -44,6 +44,8 @@ class Structure:
     even_refusal: ClassVar[str | None] = None
     #: The oldest format that can hold a record of it.
     format_version: ClassVar[int] = FORMAT_VERSION
+    #: A pattern for the names of the config keys that may count its items.
+    config_keys: ClassVar[str] = ".*"
     #: Why zeros cannot stand for its removed items, if they cannot.
     mask_refusal: ClassVar[str | None] = None
 
@@ -65,9 +67,8 @@ class Structure:
     def config_changes(self, model: nn.Module, widths: Mapping[UnitTarget, int]) -> ConfigChanges | None:
         """The changes to the model's config that give each target one of these widths, if there are any."""
         shapes = [shape for target, width in widths.items() for shape in target.cut_shapes(width)]
-        return config_changes_for(
-            model, shapes, [pair for t, width in widths.items() for pair in t.config_values(width)]
-        )
+        values = [pair for target, width in widths.items() for pair in target.config_values(width)]
+        return config_changes_for(model, shapes, values, self.config_keys)
 
     def cut(self, model: nn.Module, keeps: Mapping[UnitTarget, Tensor], stock_only: bool) -> Cut:
         """Take out what is not kept. New sizes go into the config if they can, and with `stock_only` they can."""

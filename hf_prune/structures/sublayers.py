@@ -28,7 +28,7 @@ class Sublayer(UnitTarget):
     """One unit: all the heads or hidden units of `inner`. Its name is that of `inner` with ".*" added."""
 
     kind = "layer"
-    harm_statistics = ("harm_scale",)
+    harm_statistics: tuple[str, ...] = ("harm_scale",)
     is_sublayer = True
 
     def __init__(self, inner: DenseUnits) -> None:

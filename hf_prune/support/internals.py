@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightTransform, rename_source_key
 from transformers.utils import cached_file
@@ -139,6 +139,13 @@ def wrap_choice_of_quantizer(wrapper: Callable[..., object]) -> None:
         return wrapper(config, requested, lambda: step(config, requested, *args, **options))
 
     modeling_utils.get_hf_quantizer = wrapped
+
+
+def size_static_caches_lazily(applies_to: Callable[[nn.Module], bool]) -> None:
+    """For such models `generate` sizes a static cache by the first keys that each layer stores, not by the config."""
+    step = getattr(GenerationMixin, "_get_static_cache_init_shape", None)
+    if step is not None:
+        GenerationMixin._get_static_cache_init_shape = lambda self: None if applies_to(self) else step(self)
 
 
 def weight_conversions(model: PreTrainedModel) -> list[WeightTransform]:
