@@ -63,7 +63,7 @@ def test_a_newer_format_and_another_class_are_refused(tmp_path):
     with pytest.raises(PruningError, match="not a MagnitudeConfig"):
         MagnitudeConfig.from_pretrained(tmp_path)
     file = tmp_path / "pruning_config.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 3}))
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 99}))
     with pytest.raises(PruningError, match="upgrade hf_prune"):
         PruningConfig.from_pretrained(tmp_path)
 

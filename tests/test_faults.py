@@ -164,6 +164,7 @@ def test_a_fault_in_any_pass_of_calibration_leaves_the_model(config, fault):
             raise fault
 
     model.model.embed_tokens.register_forward_hook(count)
+    model.model.layers[-1].input_layernorm.register_forward_hook(count)  # blocks also run on their own
     before, expected = everything(model), apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids())
     while True:
         calls.clear()

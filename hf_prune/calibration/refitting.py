@@ -82,7 +82,7 @@ def _try_out(values: NewValues, keeps: Mapping[Target, Tensor]) -> None:
         parameter.data = new.to(parameter.device)
     for target, keep in keeps.items():
         for slot, mask in target.masks(keep):
-            slot.tensor.data = slot.tensor * mask.to(slot.tensor.device)
+            slot.tensor.data = stored_like(slot.tensor, slot.tensor * mask.to(slot.tensor.device))
 
 
 @contextlib.contextmanager

@@ -79,7 +79,10 @@ def _divergence(reference: Tensor, changed: Tensor, is_logits: bool) -> Tensor:
     for old, new in zip(before.split(_ROWS), after.split(_ROWS), strict=True):
         if is_logits:
             log_p, log_q = old.float().log_softmax(-1), new.float().log_softmax(-1)
-            total += float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum())
+            # Adding q - p, which sums to zero, cancels the rounding errors that would drown a small divergence.
+            p, step = log_p.exp(), torch.where(log_p.isneginf(), 0, log_q - log_p)
+            gain = torch.where((step < 1) & (p > 0), p * step.expm1(), log_q.exp() - p)
+            total += float((gain - p * step).sum())
         else:
             total += float((old.float() - new.float()).square().sum()) / 2
     return torch.tensor([total, len(before)], dtype=torch.float64)

@@ -2,17 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from ..record.history import JsonObject
 from .sources import DEFAULT_MIX, TextSource, unexpanded_mix
 
 
-def name_data(data: object) -> list[JsonObject]:
+def name_data(data: object) -> list[dict[str, Any]]:
     """For each source of text: its `name`, whether that is a `hub` id, its `split` if so, and its `weight`."""
     return [_name_source(source) for source in unexpanded_mix(DEFAULT_MIX if data is None else data)]
 
 
-def _name_source(source: TextSource) -> JsonObject:
+def _name_source(source: TextSource) -> dict[str, Any]:
     data, entry = source.data, {"hub": False, "weight": source.weight}
     if source.is_built_in:
         return {**entry, "name": f"the built-in corpus {data!r}"}

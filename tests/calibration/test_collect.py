@@ -16,7 +16,7 @@ from hf_prune import (
     calibrate,
     pruning_report,
 )
-from hf_prune.calibration import blockwise, objective, source
+from hf_prune.calibration import blocks, objective, source
 from hf_prune.evaluation import Reference
 from hf_prune.offloading.paging import on_disk
 from tests import tiny
@@ -61,23 +61,38 @@ def test_long_data_is_probed_in_part_and_measured_whole(long_data, monkeypatch):
     part = calibrate(model, FISHER, {"input_ids": long_data, "labels": silenced})
     for target, sums in whole.sums.items():
         sums.update({name: 3 * total for name, total in part[target].items() if name.startswith("kl_")})
+        if "harm_scale" in sums:  # the same trial, over scores that are three times as large
+            sums["harm_scale"] = part[target]["harm_scale"] / 3
     assert_close(whole, thinned)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "llama"])
-def test_long_data_takes_one_forward_pass_and_prunes_as_its_statistics_do(family, long_data):
+@pytest.mark.parametrize(("family", "passes"), [("granitemoe", 1), ("llama", 4)])
+def test_long_data_takes_few_passes_and_prunes_as_its_statistics_do(family, passes, long_data):
+    """A dense model's refit takes three more: of the unpruned model, and to fit and advance the pruned one."""
     model, twin, rows = tiny.build(family), tiny.build(family), {"forward": 0, "backward": 0}
     apply_pruning(twin, FISHER, calibrate(twin, FISHER, long_data))
 
     def count(module, args, output):
-        rows["forward"] += len(output)
-        rows["backward"] += len(output) * output.requires_grad
+        if output.shape[1] == long_data.shape[1]:  # not a trial's windows
+            rows["forward"] += len(output)
+            rows["backward"] += len(output) * output.requires_grad
 
     hook = model.model.layers[-1].input_layernorm.register_forward_hook(count)
-    apply_pruning(model, FISHER, long_data)
+    apply_pruning(model, dataclasses.replace(FISHER, calibration_batch_size=2), long_data)
     hook.remove()
-    assert rows == {"forward": 24, "backward": 8}
+    assert 0 <= rows["forward"] - 24 * passes <= 3  # one batch finds the blocks, and one sample counts the FLOPs
+    assert rows["backward"] == 8
     torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=1e-3, atol=1e-4)
+
+
+def test_the_trials_cost_no_more_for_more_data():
+    def tokens_beyond_one_pass(rows):
+        model, ids, seen = tiny.build("granitemoe"), tiny.token_ids(rows), []
+        model.model.norm.register_forward_hook(lambda module, args, output: seen.append(output.shape[:2].numel()))
+        calibrate(model, FISHER, ids)
+        return sum(seen) - ids.numel()
+
+    assert 0 < tokens_beyond_one_pass(256) == tokens_beyond_one_pass(512)
 
 
 def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_left_as_it_was():
@@ -89,7 +104,8 @@ def test_one_forward_and_a_backward_for_each_kind_of_gradient_with_the_model_lef
     model.model.norm.register_full_backward_hook(lambda *_: calls.append("backward"))
     with torch.inference_mode():
         calibrate(model, FISHER, tiny.token_ids())
-    assert calls == [(8, 24, 32), "backward", "backward"]
+    assert calls[:3] == [(8, 24, 32), "backward", "backward"]
+    assert all(call != "backward" and call[1] < 24 for call in calls[3:])  # the trials, on short windows
     assert flags() == before
     assert tiny.same_state(model, state)
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -103,12 +119,14 @@ def test_covariances_taken_by_block_as_on_an_accelerator_are_the_same(monkeypatc
     assert_close(expected, calibrate(tiny.build("laguna"), FISHER, tiny.token_ids()))
 
 
-def test_the_refit_gives_the_same_with_its_hidden_states_on_disk(monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+def test_the_refit_gives_the_same_with_its_hidden_states_on_disk(family, monkeypatch):
+    monkeypatch.setattr(source, "_on_accelerator", lambda model: True)  # so that experts, too, go block by block
     config = FisherConfig(sparsity=0.5, group_size=1, calibration_batch_size=2)
-    expected, stored = apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids()), []
-    monkeypatch.setattr(blockwise, "_HELD_BYTES", 0)
-    monkeypatch.setattr(blockwise, "on_disk", lambda *args: stored.append(on_disk(*args)) or stored[-1])
-    assert tiny.same_state(apply_pruning(tiny.build("qwen3_moe"), config, tiny.token_ids()), expected.state_dict())
+    expected, stored = apply_pruning(tiny.build(family), config, tiny.token_ids()), []
+    monkeypatch.setattr(blocks, "_HELD_BYTES", 0)
+    monkeypatch.setattr(blocks, "on_disk", lambda *args: stored.append(on_disk(*args)) or stored[-1])
+    assert tiny.same_state(apply_pruning(tiny.build(family), config, tiny.token_ids()), expected.state_dict())
     assert stored
 
 

@@ -109,7 +109,7 @@ def test_any_missing_tensor_raises(kind, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda layout: layout.update(format_version=3), "upgrade hf_prune"),
+        (lambda layout: layout.update(format_version=99), "upgrade hf_prune"),
         (lambda layout: layout["experts"].update({"layers.0.mlp.experts": [10**12] * 4}), "not within"),
         (lambda layout: layout["experts"].update({"layers.0.mlp.experts": [1] * 4}), "its config implies"),
         (lambda layout: layout["experts"].update({"layers.9.mlp.experts": [1] * 4}), "no experts there"),

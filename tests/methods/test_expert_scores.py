@@ -92,19 +92,38 @@ def test_the_default_score_is_its_documented_formula(family):
     for name, layer in layers.items():
         sensitivity, first_order = statistics[name]["kl_gradient"].sum() / reach[name], statistics[name]["kl_fisher"]
         seen = torch.stack(energies[name]) * sensitivity + 0.2 * first_order.view(4, 24)
-        depth = int(name.split(".")[2])
-        expected = (seen + 0.5 * seen.median(1, keepdim=True).values) * (1 + 2 / 2**depth if depth else 30)
+        experts = layer.module
+        gate, up = experts.gate_up_proj.square().sum(2).chunk(2, dim=1)
+        sizes = gate * up * experts.down_proj.square().sum(1)
+        unseen = seen.median(1, keepdim=True).values * sizes / sizes.median(1, keepdim=True).values
+        expected = (seen + 0.5 * unseen) * statistics[name]["harm_scale"]
         torch.testing.assert_close(fisher.score(layer, statistics[name], config), expected.flatten(), rtol=1e-4, atol=0)
 
 
-def test_the_first_layers_experts_are_the_last_to_go():
-    model = apply_pruning(tiny.build("granitemoe"), FisherConfig(sparsity=0.25, group_size=4), tiny.token_ids())
-    assert [row.sparsity for row in pruning_report(model).layers] == [0, 0.5]
+@pytest.mark.parametrize("family", tiny.MOES)
+def test_the_scores_of_a_layers_lower_half_add_up_to_the_kl_of_removing_it(family):
+    model, config = tiny.build(family), FisherConfig(sparsity=0.25, group_size=4)
+    ids = tiny.token_ids(1, 8).expand(16, -1)  # so that any sample of it has the same KL
+    statistics = calibrate(model, config, ids)
+    with torch.no_grad():
+        before = model(ids).logits.log_softmax(-1)
+        for layer in routed_layers(model):
+            scores, weights = fisher.score(layer, statistics[layer.name], config).view(4, 24), layer.module.down_proj
+            keep, old = scores > scores.median(1, keepdim=True).values, weights.clone()
+            weights *= keep[:, None]
+            kl = (before.exp() * (before - model(ids).logits.log_softmax(-1))).sum(-1).mean()
+            weights.copy_(old)
+            assert float(scores[~keep].sum()) == pytest.approx(float(kl), rel=1e-3)
+
+
+class ProbeConfig(FisherConfig):
+    def statistics_for(self, target):
+        return ("kl_fisher",)
 
 
 def test_the_probe_estimates_the_kl_of_shrinking_a_unit_of_the_last_layer():
     model, ids, step = tiny.build("llama").double(), tiny.token_ids(1, 12), 0.01
-    statistics = calibrate(model, FisherConfig(sparsity=0.5, refit=False), ids.expand(1000, -1))
+    statistics = calibrate(model, ProbeConfig(sparsity=0.5, structure="unit"), ids.expand(1000, -1))
     with torch.no_grad():
         before = model(ids).logits[0, :-1].log_softmax(-1)
         for unit in range(4):
