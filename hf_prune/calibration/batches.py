@@ -4,6 +4,7 @@ Samples are trimmed and then batched with others of the same shape, so that no s
 none depends on the batch size.
 """
 
+import contextlib
 import inspect
 import itertools
 import random
@@ -152,6 +153,14 @@ def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     return is_seq2seq and _takes(model, "decoder_input_ids")
 
 
+def vocabulary_size(model: nn.Module) -> int | None:
+    """None if the model has no single table of token embeddings."""
+    if isinstance(model, PreTrainedModel):
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            return model.get_input_embeddings().num_embeddings
+    return None
+
+
 def context_length(model: PreTrainedModel) -> int:
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
     return getattr(config, "max_position_embeddings", None) or 2**31
@@ -237,13 +246,12 @@ def _checked_ids(model: PreTrainedModel, ids: Tensor) -> Tensor:
     if ids.ndim != 2 or ids.is_floating_point():
         raise PruningError(f"Token ids must be integers in a 2-D tensor, not {ids.dtype} of shape {list(ids.shape)}.")
     ids = ids.long()
-    if isinstance(model, PreTrainedModel) and ids.numel():
-        vocabulary = model.get_input_embeddings().num_embeddings
-        if ids.min() < 0 or ids.max() >= vocabulary:
-            raise PruningError(
-                f"Token ids run from {ids.min()} to {ids.max()}, and the model knows {vocabulary}. "
-                "Do they come from this model's tokenizer?"
-            )
+    vocabulary = vocabulary_size(model)
+    if vocabulary and ids.numel() and (ids.min() < 0 or ids.max() >= vocabulary):
+        raise PruningError(
+            f"Token ids run from {ids.min()} to {ids.max()}, and the model knows {vocabulary}. "
+            "Do they come from this model's tokenizer?"
+        )
     return ids
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .batches import Batch, context_length, takes_decoder_inputs
+from .batches import Batch, context_length, takes_decoder_inputs, vocabulary_size
 
 _SAMPLES, _BATCHES = 32, 5
 _DECODED_TOKENS = 16
@@ -17,9 +17,9 @@ def made_up_batch(model: PreTrainedModel, tokens: int, seed: int = 0) -> Batch |
     """One random sample, if the model's config gives the shape of its inputs."""
     name, config = getattr(model, "main_input_name", None), getattr(model, "config", PreTrainedConfig())
     generator = torch.Generator().manual_seed(seed)
-    if name == "input_ids":
+    if name == "input_ids" and (vocabulary := vocabulary_size(model)):
         shape = (1, min(tokens, context_length(model)))
-        inputs = {name: torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)}
+        inputs = {name: torch.randint(vocabulary, shape, generator=generator)}
     elif name == "pixel_values" and hasattr(config, "image_size") and not hasattr(config, "num_frames"):
         sides = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
         inputs = {name: torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=generator)}
