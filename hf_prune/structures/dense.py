@@ -145,8 +145,8 @@ class DenseUnits(UnitTarget):
         yield slot, dim, keep.repeat_interleave(slot.tensor.shape[dim] // len(keep))
 
     def cut_shapes(self, width: int) -> Iterator[tuple[Slot, int, int]]:
-        for slot, dim, along in self._cuts(self.first_units([width])):
-            yield slot, dim, int(along.sum())
+        for slot, dim, along in self._all_cuts():
+            yield slot, dim, len(along) // self.size * width
 
     def _all_cuts(self) -> list[tuple[Slot, int, Tensor]]:
         return list(self._cuts(self.first_units(self.widths)))
