@@ -24,7 +24,7 @@ _STYLES = ("o-", "s-", "x--", "^-", "+--")
 _AXES: dict[str, tuple[str, Callable[[Point], float]]] = {
     "sparsity": ("sparsity, %", lambda point: 100 * point.sparsity),
     "flops": ("FLOPs kept, %", lambda p: 100 * (p.flops[1] / p.flops[0] if p.flops else p.config["flops"])),
-    "size": ("stored, MB", lambda point: point.results.costs["bytes"][1] / 1e6),
+    "size": ("size kept, %", lambda point: 100 * point.results.ratio("bytes")),
     "speedup": ("speed-up asked for", lambda point: point.config["speedup"]),
 }
 
