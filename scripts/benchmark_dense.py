@@ -43,6 +43,7 @@ def main() -> None:
     arguments = parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments.add_argument("part", choices=["weights", "units"])
     arguments.add_argument("--samples", type=int, default=16, help="calibration chunks of 512 tokens")
+    arguments.add_argument("--only", nargs="+", help="the names of the rows to run")
     args = arguments.parse_args()
     print(machine())
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -73,6 +74,8 @@ def main() -> None:
     rows = [["unpruned", "", f"{references['WikiText'].perplexity:.1f}", f"{original.num_parameters():,}", ""]]
     timed = {"unpruned": original}
     for name, prune in contenders.items():
+        if args.only and name not in args.only:
+            continue
         model, start = copy.deepcopy(original), time.perf_counter()
         prune(model)
         seconds = time.perf_counter() - start

@@ -126,8 +126,16 @@ def prediction(model: nn.Module, batch: Batch, use_cache: bool = False) -> tuple
     outputs = batch.run(model, use_cache)
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
     if logits is None:
-        return _first_tensor(outputs), False
+        output = _first_tensor(outputs)
+        return _as_embeddings(output) if isinstance(model, PreTrainedModel) and output.ndim == 3 else output, False
     return logits if is_generative(model) else logits / _CLASSIFIER_TEMPERATURE, logits.shape[-1] > 1
+
+
+def _as_embeddings(hidden: Tensor) -> Tensor:
+    """Hidden states are used in three ways, which count equally: token by token, as their mean, and by the first."""
+    vectors = torch.cat([hidden, hidden.mean(1, keepdim=True), hidden[:, :1]], dim=1).float()
+    tokens, pooled = nn.functional.normalize(vectors, dim=-1).split([hidden.shape[1], 2], dim=1)
+    return torch.cat([tokens / math.sqrt(hidden.shape[1]), pooled], dim=1)
 
 
 def _first_tensor(outputs: Any) -> Tensor:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..calibration.batches import is_generative
 from ..config import PruningConfig, register_method
 from ..structures.base import Target, TargetSums
+
+#: Above so many parameters an encoder gets half the text, to keep the wait on a CPU to a few minutes.
+_LARGE_ENCODER = 100_000_000
 
 
 @dataclass(kw_only=True)
@@ -36,10 +38,11 @@ class FisherConfig(PruningConfig):
 
     def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
         """An expert sees few of the tokens, and a sublayer all. An encoder of text needs the fewest."""
-        if all(target.is_sublayer for target in targets):
-            is_text = isinstance(model, PreTrainedModel) and model.main_input_name == "input_ids"
-            return 32 if is_text and not is_generative(model) else 128
-        return self.default_samples()
+        if not all(target.is_sublayer for target in targets):
+            return self.default_samples()
+        if is_generative(model) or getattr(model, "main_input_name", None) != "input_ids":
+            return 128
+        return 32 if sum(parameter.numel() for parameter in model.parameters()) > _LARGE_ENCODER else 64
 
 
 @register_method("fisher", FisherConfig)
