@@ -1,7 +1,6 @@
 """Fisher's harm against the amount of calibration, on tuning text: other chunks of the calibration sets.
 
-One draw is measured in interleaved parts, and the first part is the one that gets the probe. So the sums so far are
-those of a smaller calibration, and the last are those of the whole draw.
+One draw is dealt into interleaved parts, and each row calibrates on one more of them. The last is the whole draw.
 """
 
 import functools
@@ -12,14 +11,11 @@ from reference_setting import GRANITE, calibration_mix, machine, parser
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from hf_prune import FisherConfig, Statistics, apply_pruning
+from hf_prune import FisherConfig, apply_pruning, calibrate
 from hf_prune.calibration.batches import Batch, describe_batches, load_batches
-from hf_prune.calibration.collect import Sums, collect
 from hf_prune.calibration.objective import interleaved_parts
-from hf_prune.checkpoint.fingerprints import fingerprint
 from hf_prune.engine.job import PruningJob
 from hf_prune.evaluation import Reference, text_chunks
-from hf_prune.structures.base import KL
 from hf_prune.support.cache import Cache
 from hf_prune.support.tables import format_table
 
@@ -49,20 +45,13 @@ def main() -> None:
     for name, source in zip(("C4", "WikiText", "GSM8K"), mix, strict=False):
         drawn = text_chunks(model, source, samples=50 * args.chunks, length=256, seed=100)
         references[name] = Reference(model, [ids for ids in drawn if not runs(ids) & seen][: args.chunks], Cache())
-    unprobed = {target: {name for name in names if not name.startswith(KL)} for target, names in shot.wanted.items()}
     done: list[Batch] = []
-    sums: Sums = {}
     rows = []
     for batches in interleaved_parts(drawn_batches):
-        if done:
-            share = sum(batch.tokens for batch in batches) / sum(batch.tokens for batch in done)
-            for target, more in collect(model, unprobed, batches, config.seed).items():
-                for name, total in sums[target].items():
-                    total += more[name] if name in more else total * share
-        else:
-            sums = collect(model, shot.wanted, batches, config.seed)
         done += batches
-        measured = Statistics(sums, fingerprint(model), describe_batches(done, mix))
+        chunks = {i: ids for batch in done for i, ids in zip(batch.indices, batch.inputs["input_ids"], strict=True)}
+        measured = calibrate(model, config, [chunks[index] for index in sorted(chunks)])
+        measured.data = describe_batches(done, mix)
         measured.save_pretrained(args.folder)
         pruned = apply_pruning(load(), config, measured)
         kl = [reference.compare(pruned).kl for reference in references.values()]

@@ -66,15 +66,18 @@ class NoMemory(TorchFunctionMode):
 
 def assert_undone_until_it_succeeds(model, change):
     expected, before, logits = change(copy.deepcopy(model)), everything(model), tiny.logits(model)
+    state, after_faults = tiny.snapshot(model), []
     for faults in itertools.count():
         try:
             with NoMemory(1 + faults + faults**2 // 3):
                 change(model)
             break
         except MemoryError:
-            assert everything(model) == before
+            assert tiny.same_state(model, state)
             assert torch.equal(tiny.logits(model), logits)
+            after_faults.append(everything(model))
     assert faults > 1
+    assert after_faults == [before] * faults
     assert tiny.same_state(model, expected.state_dict())
     assert pruning_report(model) == pruning_report(expected)
 
@@ -84,6 +87,16 @@ def test_a_commit_is_whole_or_undone(case):
     family, config = CASES[case]
     model = tiny.build(family) if family in tiny.FAMILIES else families.build(family)
     statistics = calibrate(model, config, [tiny.inputs(model)])
+    assert_undone_until_it_succeeds(model, lambda model: apply_pruning(model, config, statistics))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("gpt2", {"structure": "head", "sparsity": 0.5}), ("llama", {"structure": "all", "flops": 0.4})],
+)
+def test_so_is_one_of_heads_and_sublayers(family, settings):
+    model, config = tiny.build(family), FisherConfig(**settings)
+    statistics = calibrate(model, config, tiny.token_ids())
     assert_undone_until_it_succeeds(model, lambda model: apply_pruning(model, config, statistics))
 
 

@@ -68,6 +68,18 @@ def test_a_newer_format_and_another_class_are_refused(tmp_path):
         PruningConfig.from_pretrained(tmp_path)
 
 
+def test_a_saved_config_asks_for_no_newer_release_than_it_needs(tmp_path):
+    def saved(**settings):
+        FisherConfig(**settings).save_pretrained(tmp_path)
+        assert PruningConfig.from_pretrained(tmp_path) == FisherConfig(**settings)
+        values = json.loads((tmp_path / "pruning_config.json").read_text())
+        return values["format_version"], values.keys() & {"flops", "size", "speedup"}
+
+    assert saved(sparsity=0.5) == (1, set())
+    assert saved(sparsity=0.5, structure="head") == (3, set())
+    assert saved(flops=0.5, structure="unit") == (3, {"flops"})
+
+
 def test_a_method_name_is_taken_once():
     with pytest.raises(PruningError, match="already registered"):
         register_method("fisher", type("Other", (PruningConfig,), {}))(print)

@@ -16,7 +16,7 @@ from ..structures.base import STATISTICS, Target, TargetSums
 from ..structures.structure import STRUCTURES, Structure
 from ..support.checks import check_choice, check_fraction, check_integer, check_type
 from ..support.errors import PruningError
-from ..support.formats import read_versioned, write_versioned
+from ..support.formats import FORMAT_VERSION, SUBLAYERS_FORMAT, read_versioned, write_versioned
 from .amounts import AMOUNTS, check_amount
 from .defaults import DerivedDefaults
 
@@ -240,7 +240,8 @@ class PruningConfig(DerivedDefaults):
         return method_of(self).name
 
     def to_dict(self) -> JsonObject:
-        return {"method": self.method, **self.plain_fields()}
+        unused = set(AMOUNTS) - {"sparsity", self.measure}  # a release that lacks them can then read the rest
+        return {"method": self.method, **{k: v for k, v in self.plain_fields().items() if k not in unused}}
 
     @classmethod
     def from_dict(cls, values: JsonObject) -> Self:
@@ -254,7 +255,9 @@ class PruningConfig(DerivedDefaults):
         return config_class(**{str(key): value for key, value in settings.items()})
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
-        write_versioned(self.to_dict(), directory, CONFIG_NAME)
+        has_sublayers = any(structure.format_version == SUBLAYERS_FORMAT for structure in self.chosen_structures())
+        version = SUBLAYERS_FORMAT if has_sublayers or self.measure != "sparsity" else FORMAT_VERSION
+        write_versioned({"format_version": version, **self.to_dict()}, directory, CONFIG_NAME)
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str], **hub_options: object) -> Self:

@@ -77,6 +77,8 @@ def _try(model: nn.Module, targets: Sequence[Cuttable], run: Callable[[], Tensor
             for target, keep in keeps.items():
                 target.compact(model, keep)
             agree.append(_is_close(run_with(compare), expected, 0))
+        except (MemoryError, torch.OutOfMemoryError):  # that says nothing of the layer
+            raise
         except Exception as error:  # a family's forward can object to new shapes in any way
             return f"failed with {type(error).__name__}: {error!s:.80}".rstrip(". ")
     return None if all(agree) and not any(calls.values()) else "changed the outputs in another way than zeros do"

@@ -46,8 +46,8 @@ def test_naming_only_what_the_data_misses_is_an_error():
 
 
 def test_experts_that_no_text_uses_are_kept_for_the_images():
-    model, config = families.build("qwen3_vl_moe"), FisherConfig(sparsity=0.2, group_size=4)
-    statistics = calibrate(model, config, tiny.token_ids(1, 3))
+    model, config = families.build("qwen3_vl_moe"), FisherConfig(sparsity=0.3, group_size=4)
+    statistics = calibrate(model, config, tiny.token_ids(1, 2))
     rows = pruning_report(apply_pruning(model, config, statistics)).layers
     tokens = [count for row in rows for count in statistics[row.name]["tokens"][:: families.WIDTH]]
     widths = [width for row in rows for width in row.widths]

@@ -11,6 +11,7 @@ import hf_prune
 
 IDS = torch.arange(96).view(4, 24) * 7 % 16
 SIZES = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
+HEADS = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 UNITS = {"method": "fisher", "sparsity": 0.4, "group_size": 1}
 CASES = {
     1: {
@@ -23,20 +24,26 @@ CASES = {
         "counts": ("granitemoe", {"method": "reap", "sparsity": 0.25, "exclude_modules": ["layers.0"]}),
         "children": ("granitemoe", {**UNITS, "routing": "child"}),
     },
+    3: {
+        "sublayers": ("llama", {"method": "fisher", "flops": 0.5, "group_size": 1}),
+        "counters": ("gpt2", {"method": "magnitude", "sparsity": 0.5, "structure": "head"}),
+    },
 }
 
 
-def build(family):
+def build(family, **sizes):
     torch.manual_seed(0)
     experts = {"num_local_experts": 4} if family == "granitemoe" else {}
-    config = transformers.AutoConfig.for_model(family, intermediate_size=8, initializer_range=0.3, **SIZES, **experts)
+    sizes = SIZES | experts | sizes
+    config = transformers.AutoConfig.for_model(family, intermediate_size=8, initializer_range=0.3, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def write(version, root):
     for name, (family, settings) in CASES[version].items():
-        model, config, folder = build(family), hf_prune.PruningConfig.from_dict(settings), root / name
-        if name == "experts":
+        model = build(family, **(HEADS if version == 3 else {}))
+        config, folder = hf_prune.PruningConfig.from_dict(settings), root / name
+        if name in ("experts", "sublayers"):
             model.save_pretrained(folder / "unpruned")
             hf_prune.calibrate(model, config, IDS).save_pretrained(folder)
         hf_prune.apply_pruning(model, config, IDS).save_pretrained(folder)
