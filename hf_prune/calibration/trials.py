@@ -7,33 +7,42 @@ scores are scaled by the harm that was measured over the harm that they predicte
 
 import contextlib
 import functools
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..structures.base import TargetSums
+from ..structures.base import GRADIENT_STATISTICS, TargetSums
 from ..structures.units import UnitTarget
 from ..support.internals import replaced_forward
-from .batches import Batch, is_causal_lm, make_batches
+from .batches import Batch, Inputs, is_causal_lm, make_batches
 from .blocks import Output, copy_of, find_stacks
 from .blockwise import inference
+from .collect import accumulating
 from .objective import prediction
 from .processes import ProcessGroup
 
 _TOKENS = 1024
 #: A language model is tried on many short windows, as what goes wrong at a text's first token spoils all the rest.
 _WINDOW = 16
-_FEWEST_SAMPLES = 8
+#: A classifier makes one prediction for each sample, so it needs many, unless they are long.
+_FEWEST_SAMPLES, _MOST_TOKENS = 16, 3072
 _ROWS = 64
+_TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 
 
 class Trials:
     def __init__(self, model: nn.Module, batches: Sequence[Batch], seed: int, processes: ProcessGroup) -> None:
         self.model, self.processes = model, processes
-        sample = _sample(model, batches, random.Random(seed))
+        owners = {index: batch for batch in batches for index in batch.indices}
+        rng = random.Random(seed)  # the sample does not depend on how the data was batched
+        shuffled = [owners[index].only([index]) for index in rng.sample(sorted(owners), len(owners))]
+        is_text = is_causal_lm(model) and all(b.inputs.keys() <= _TEXT_INPUTS for b in batches)
+        sample = make_batches(model, _windows(model, shuffled, rng) if is_text else _whole_samples(shuffled))
+        self.can_hold_out = not is_text and len(shuffled) > 1
         self.blocks = [block for stack in find_stacks(model, sample[0]) for block in stack]
         self.batches = processes.share(sample)
         #: For each batch, what each block returned, and the prediction.
@@ -59,17 +68,35 @@ class Trials:
 
     def _harm_without(self, target: UnitTarget, keep: Tensor, sums: TargetSums) -> float:
         module = target.slots()[-1].module
-        start = next((number for number, block in enumerate(self.blocks) if module in set(block.modules())), 0)
+        own = next((number for number, block in enumerate(self.blocks) if module in set(block.modules())), None)
+        if self.can_hold_out and target.harm_inputs():
+            sums = self._held_out(target, sums, [] if own is None else self.blocks[:own] + self.blocks[own + 1 :])
         totals = {"harm": torch.zeros(2, dtype=torch.float64)}
         with inference(self.model), target.removed(keep, sums):
-            for batch, outputs, (reference, is_logits) in zip(self.batches, self.outputs, self.references, strict=True):
-                with contextlib.ExitStack() as replays:
-                    for block in outputs.keys() & self.blocks[:start]:
-                        replays.enter_context(replaced_forward(block, functools.partial(copy_of, outputs[block])))
-                    changed, _ = prediction(self.model, batch)
+            for changed, (reference, is_logits) in zip(
+                self._run(self.blocks[: own or 0]), self.references, strict=True
+            ):
                 totals["harm"] += _divergence(reference, changed, is_logits)
         self.processes.add_up(totals)
         return float((totals["harm"][0] / totals["harm"][1]).nan_to_num(nan=1e3, posinf=1e3).clamp(min=1e-12))
+
+    def _held_out(self, target: UnitTarget, sums: TargetSums, other_blocks: Sequence[nn.Module]) -> TargetSums:
+        """The sums without the sample's share. A refit looks far better on data that it was fitted to."""
+        ((source, names),) = target.harm_inputs().items()
+        wanted = {source: set(names) - GRADIENT_STATISTICS}
+        with inference(self.model), accumulating(wanted, self.processes) as own:
+            list(self._run(other_blocks))
+        rest = {name: sums[name] - total for name, total in own[source.name].items()}
+        return rest if rest["tokens"].all() else sums
+
+    def _run(self, replayed: Sequence[nn.Module]) -> Iterator[Tensor]:
+        """Each batch's prediction. The blocks that are `replayed` only return what they did before."""
+        for batch, outputs in zip(self.batches, self.outputs, strict=True):
+            with contextlib.ExitStack() as replays:
+                for block in outputs.keys() & replayed:
+                    replays.enter_context(replaced_forward(block, functools.partial(copy_of, outputs[block])))
+                changed, _ = prediction(self.model, batch)
+            yield changed
 
 
 def _divergence(reference: Tensor, changed: Tensor, is_logits: bool) -> Tensor:
@@ -88,28 +115,21 @@ def _divergence(reference: Tensor, changed: Tensor, is_logits: bool) -> Tensor:
     return torch.tensor([total, len(before)], dtype=torch.float64)
 
 
-def _sample(model: nn.Module, batches: Sequence[Batch], rng: random.Random) -> list[Batch]:
-    """It does not depend on how the data was batched."""
-    owners = {index: batch for batch in batches for index in batch.indices}
-    order = rng.sample(sorted(owners), len(owners))
-    if is_causal_lm(model) and all(
-        batch.inputs.keys() <= {"input_ids", "attention_mask", "labels"} for batch in batches
-    ):
-        windows = []
-        for number in range(min(_TOKENS, sum(batch.tokens for batch in batches)) // _WINDOW or 1):
-            index = order[number % len(order)]
-            ids = owners[index].only([index]).inputs["input_ids"][0]
-            start = rng.randrange(max(len(ids) - _WINDOW, 1))
-            windows.append(_with_start_token(model, ids, ids[start : start + _WINDOW]))
-        return make_batches(model, windows)
-    samples: list[Mapping[str, object]] = []
+def _windows(model: nn.Module, samples: Sequence[Batch], rng: random.Random) -> Iterator[Tensor]:
+    for number in range(min(_TOKENS, sum(sample.tokens for sample in samples)) // _WINDOW or 1):
+        ids = samples[number % len(samples)].inputs["input_ids"][0]
+        start = rng.randrange(max(len(ids) - _WINDOW, 1))
+        yield _with_start_token(model, ids, ids[start : start + _WINDOW])
+
+
+def _whole_samples(samples: Sequence[Batch]) -> Iterator[Inputs]:
+    """At most a quarter of them, so that the rest can stand for all."""
     tokens = 0
-    for index in order:
-        sample = owners[index].only([index])
-        samples.append(sample.inputs)
-        if (tokens := tokens + (sample.tokens or _TOKENS)) >= _TOKENS and len(samples) >= _FEWEST_SAMPLES:
-            break
-    return make_batches(model, samples)
+    for count, sample in enumerate(samples[: math.ceil(len(samples) / 4)], start=1):
+        yield sample.inputs
+        tokens += sample.tokens
+        if tokens >= _MOST_TOKENS or (count >= _FEWEST_SAMPLES and (tokens >= _TOKENS or not tokens)):
+            return
 
 
 def _with_start_token(model: nn.Module, text: Tensor, window: Tensor) -> Tensor:
