@@ -146,9 +146,7 @@ class PruningJob:
         sums = self.source.sums(self.wanted if in_one_pass else self.for_scores)
         tokens = self._leave_unreached_whole(self._tokens(sums))
         plan = self._plan(sums, tokens)
-        keeps = {part: plan.keep[part.name] for part in self.refitted if part.name in plan.keep}
-        for part in self.refitted:
-            keeps.setdefault(part, torch.full(part.shape, bool(plan.keep.get(f"{part.name}.*", True))))
+        keeps = self._keeps_for_refit(plan)
         if in_order:
             new_values = refit_in_order(self.model, keeps, self.source.batches, self.source.processes)
         else:
@@ -158,13 +156,22 @@ class PruningJob:
         del sums
         return_freed_memory()
         record = self._described(with_step(self.model, self.targets, self.request))
+        self._note_work_left(record, plan, tokens)
+        commit(self.model, record, self.targets, plan, self.request, lambda: _put_in_place(new_values))
+
+    def _keeps_for_refit(self, plan: Plan) -> dict[Target, torch.Tensor]:
+        """Heads or units that are no target themselves stay or go with their whole sublayer."""
+        keeps = {target.refitted_part().name: plan.keep[target.name] for target in self.targets} | dict(plan.keep)
+        return {part: keeps[part.name].expand(part.shape) for part in self.refitted}
+
+    def _note_work_left(self, record: Record, plan: Plan, tokens: Tokens) -> None:
+        """The active parameters, and the FLOPs where there are inputs to count them on."""
         if self.request.layout.removes_items:
             note_active_shares(record, self.targets, self._active_shares(plan, tokens))
         if units := [target for target in self.targets if isinstance(target, UnitTarget)]:
             can_count = self.request.goal.measure in ("flops", "speedup") or (self.has_data and self.source.batches)
             costs = flop_costs(self.model, units, typical_samples(self._inputs())) if can_count else None
             note_flops(self.model, record, costs, plan if self.request.layout.removes_items else None, tokens)
-        commit(self.model, record, self.targets, plan, self.request, lambda: _put_in_place(new_values))
 
     def _tokens(self, sums: Sums) -> Tokens:
         return {target.name: coverage.tokens_by_part(target, sums[target.name]) for target in self.for_scores}
