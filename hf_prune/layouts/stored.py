@@ -80,8 +80,13 @@ def has_own_head_counts(model: nn.Module) -> bool:
     return record is not None and any(history.kind in ("head", "layer") for history in record.targets.values())
 
 
+def is_pruned_and_quantized(model: nn.Module) -> bool:
+    is_compact = hasattr(getattr(model, "config", None), BESIDE_QUANTIZER)
+    return is_compact or bool(getattr(model, "is_quantized", False) and read_record(model))
+
+
 def check_not_quantized(model: nn.Module, action: str) -> None:
-    if hasattr(getattr(model, "config", None), BESIDE_QUANTIZER):
+    if is_pruned_and_quantized(model):
         raise PruningError(f"{action} needs plain weights, and this model is quantized. Use the unquantized model.")
 
 

@@ -13,6 +13,7 @@ from transformers.trainer_utils import HubStrategy
 from ..api import finalize_pruning
 from ..engine.pending import pending_of
 from ..engine.upkeep import RESUMED_AFTER_FINISH, restore_masks
+from ..layouts.stored import is_pruned_and_quantized
 from ..methods import GateConfig, GradualConfig, IMPConfig
 from ..record.history import TAGS, read_record
 from ..report import pruning_report
@@ -67,7 +68,7 @@ class PruningCallback(TrainerCallback):
         internals.call_first(self)
         self._schedule = self._sparsity = None
         if pending is None:
-            self._sparsity = pruning_report(base).sparsity
+            self._sparsity = None if is_pruned_and_quantized(base) else pruning_report(base).sparsity
             return
         schedule_class = next(value for key, value in _SCHEDULES.items() if isinstance(pending.config, key))
         self._schedule = schedule_class(pending, args, state, others["optimizer"], others["lr_scheduler"])

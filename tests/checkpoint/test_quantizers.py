@@ -130,6 +130,14 @@ def test_what_needs_plain_weights_says_so(function, tmp_path):
     assert torch.equal(tiny.logits(model), before)
 
 
+@pytest.mark.parametrize("layout", ["masked", "portable"])
+def test_a_quantized_stock_layout_is_not_reported_as_unpruned(layout, tmp_path):
+    config = RandomConfig(sparsity=0.5, structure="unit", layout=layout)
+    apply_pruning(tiny.build("llama"), config).save_pretrained(tmp_path)
+    with pytest.raises(PruningError, match="is quantized"):
+        pruning_report(tiny.load("llama", tmp_path, quantization_config=int8()))
+
+
 def test_a_pipeline_quantizes_too_and_the_model_takes_adapters(tmp_path):
     family, _ = save("units", tmp_path)
     expected = tiny.logits(tiny.load(family, tmp_path, quantization_config=int8()))
