@@ -40,9 +40,16 @@ _SIZES = {
 }
 _DENSE_THEN_SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4}
+_SWIN = {"depths": [2, 2], "num_heads": [2, 4], "image_size": 32, "patch_size": 2, "window_size": 4}
 #: What these rules get wrong, by the type of the config or sub-config.
 _SETTINGS = {
+    **dict.fromkeys(("swin", "swinv2", "donut-swin"), _SWIN),
+    **{
+        f"{family}_text": {"rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1]}}
+        for family in ("qwen2_vl", "qwen2_5_vl", "glm4v")
+    },
     "bailing_hybrid": {"n_group": 2},
+    "bamba": {"attn_layer_indices": [0]},
     "beam": _DENSE_THEN_SPARSE,
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_sam_vision_model": {"output_channels": 8, "downsample_channels": [8, 32]},
@@ -58,15 +65,21 @@ _SETTINGS = {
     },
     "flint": {"mlp_only_layers": [0]},
     "gemma4_text": {"enable_moe_block": True, "hidden_size_per_layer_input": 8},
+    "esm": {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "mask_token_id": 3},
+    "gemma3n_text": {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2},
     "glm4v_moe_text": {"rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "glm5_next_text": _DENSE_THEN_SPARSE,
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 16},
     "hy_v4_vl_text": {"rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1]}},
     "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": [0]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
+    "ministral": {"head_dim": 8},
     "mistral4": {"head_dim": 16},
     "muse_spark_audio": {"num_hidden_layers": 1, "patch_sizes": [4], "hidden_sizes": [8], "depths": [1]},
+    "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"n_groups": 1, "moe_latent_size": 16},
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "step3p5": {**_DENSE_THEN_SPARSE, "sliding_window": 8},

@@ -17,6 +17,7 @@ from tests import families, tiny
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
 VERSION = f"transformers {transformers.__version__}"
+SUBLAYERS_HEADING = "\n## Heads and sublayers\n"
 _UNITS = {"sparsity": 1 / 3, "group_size": 4}
 _FEATURES = {
     "has_gate": "ungated",
@@ -25,7 +26,9 @@ _FEATURES = {
     "is_concatenated": "interleaved",
     "has_post_expert_norm": "normed",
 }
-_INTRODUCTION = """# Families of mixtures of experts
+_INTRODUCTION = """# Families of models
+
+## Mixtures of experts
 
 Experts are recognised by the flags that transformers gives them, not by name, so a family that is newer than this page
 is either pruned or refused with a reason, before calibration. This page covers {version}: {pruned} of its
@@ -165,6 +168,12 @@ def row(family):
     return f"| {' | '.join([family, *cells])} |"
 
 
+def split_page():
+    """The page's part on experts, and the one that tests/sublayer_survey.py writes."""
+    of_experts, _, of_sublayers = PAGE.read_text(encoding="utf-8").partition(SUBLAYERS_HEADING)
+    return of_experts, of_sublayers
+
+
 def page(rows):
     pruned = sum(line.split(" | ")[2] == "yes" for line in rows)
     return _INTRODUCTION.format(version=VERSION, pruned=pruned, total=len(rows)) + "\n".join(rows) + "\n"
@@ -173,4 +182,5 @@ def page(rows):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
-    PAGE.write_text(page([row(family) for family in families.family_names()]), encoding="utf-8")
+    of_experts = page([row(family) for family in families.family_names()])
+    PAGE.write_text(of_experts + SUBLAYERS_HEADING + split_page()[1], encoding="utf-8")

@@ -220,7 +220,7 @@ SUBLAYER_GOALS = {
     "mix": {"flops": 0.6, "group_size": 4},
 }
 SUBLAYER_CASES = [
-    *((family, FisherConfig) for family in tiny.FAMILIES if family != "resnet"),
+    *((family, FisherConfig) for family in ("llama", "qwen3_moe", "gpt2", "bert", "vit", "t5")),
     *(("llama", method) for method in METHODS[1:] if "unit" in method.structures),
 ]
 

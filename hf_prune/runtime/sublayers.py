@@ -26,15 +26,21 @@ class EmptyLinear(nn.Module):
 
     def __init__(self, out_features: int, bias: Tensor | None, like: Tensor) -> None:
         super().__init__()
-        self.out_features, self.bias = out_features, bias
-        self.register_buffer("weight", like.new_empty(0), persistent=False)  # some families read its dtype
+        self.out_features = out_features
+        # Some families read the weight's dtype, or initialise both tensors on loading.
+        self.register_buffer("weight", like.new_empty(0, 1), persistent=False)
+        self.bias: Tensor | None
+        if out_features:
+            self.bias = bias
+        else:
+            self.register_buffer("bias", like.new_empty(0), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
         zeros = input.new_zeros(*input.shape[:-1], self.out_features)
         return zeros if self.bias is None else zeros + self.bias.to(zeros)
 
     def extra_repr(self) -> str:
-        return f"out_features={self.out_features}, bias={self.bias is not None}"
+        return f"out_features={self.out_features}"
 
 
 @dataclass(frozen=True)

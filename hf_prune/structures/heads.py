@@ -1,5 +1,7 @@
 """The structure "head": attention heads, found by the shapes of their layers and then checked by a probe."""
 
+import dis
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -10,13 +12,15 @@ from ..support.formats import SUBLAYERS_FORMAT
 from . import layers
 from .attention import AttentionHeads
 from .base import Candidate, Target
-from .parts import Modules, is_library_code, is_spared
+from .parts import Modules, is_library_code, is_spared, lineage
 from .probing import failed_cuts
 from .stock_config import ConfigChanges
 from .structure import Structure, register_structure
 from .units import UnitTarget
 
 _ATTENTION = re.compile(r"Attention|Attn|MHA")
+#: Attention that pools the last states is part of the model's head.
+_POOLING = re.compile(r"Pool(ing|er)")
 _OUTPUT = re.compile(r"(.*\.)?(o|o_proj|out\w*|c_proj|proj|projection|dense|wo|to_out|linear_out)", re.IGNORECASE)
 _HEAD_WIDTH = re.compile(r"(\w+_)?head_(dim|size)|d_head|dim_per_head|dim_head|key_value_proj_dim")
 #: Latent attention first projects to a small vector that all heads read.
@@ -54,9 +58,7 @@ class Heads(Structure):
 def find_attention(model: nn.Module) -> Iterator[Candidate]:
     """For each attention, the innermost module that holds all its projections, or else a refusal."""
     modules = dict(layers.walk(model))
-    names = [
-        n for n, module in modules.items() if _ATTENTION.search(type(module).__name__) and is_library_code(n, modules)
-    ]
+    names = [name for name, module in modules.items() if _is_attention(module) and is_library_code(name, modules)]
     found: dict[str, Candidate] = {}
     for name in reversed(names):  # inner modules come first
         inner = [other for other in found if other.startswith(f"{name}.")]
@@ -65,9 +67,15 @@ def find_attention(model: nn.Module) -> Iterator[Candidate]:
             if not (candidate.refusal and inner):
                 found = {other: value for other, value in found.items() if other not in inner} | {name: candidate}
     for name in reversed(found):
-        found[name].default = not is_spared(model, name, modules)
+        pools = any(_POOLING.search(type(modules[outer]).__name__) for outer in lineage(name))
+        found[name].default = not pools and not is_spared(model, name, modules)
         if not any(isinstance(module, EmptyLinear) for module in modules[name].modules()):
             yield found[name]
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Helpers that only build masks or positions have such names too, but no weights."""
+    return bool(_ATTENTION.search(type(module).__name__) and [*module.parameters(), *module.buffers()])
 
 
 def _read_heads(name: str, modules: Modules) -> Candidate:
@@ -78,6 +86,8 @@ def _read_heads(name: str, modules: Modules) -> Candidate:
         return _refused(name, modules, "has no separate linear layers for its inputs and its output")
     producers = {path: inside[path] for path in linear if path != outputs[-1]}
     core_name, width = next(iter(producers)).rpartition(".")[0], layers.matrix(inside[outputs[-1]]).shape[1]
+    if core_name != name and _replaces_child(modules[name], core_name.removeprefix(f"{name}.")):
+        return _refused(name, modules, "can replace its attention with a new one while it runs")
     numbers = {key: value for key, value in vars(inside[core_name]).items() if type(value) is int and value > 0}
     count_names = [key for key in numbers if HEAD_COUNT.fullmatch(key) and "_per_" not in key]
     counts = [numbers[key] for key in count_names if not OF_KEYS.search(key)]
@@ -95,6 +105,14 @@ def _read_heads(name: str, modules: Modules) -> Candidate:
         return _refused(name, modules, f"has projections of {sizes} outputs, which are not those of {heads} heads")
     return AttentionHeads(
         name, producers, (outputs[-1], inside[outputs[-1]]), (core_name, inside[core_name]), heads, shared_heads
+    )
+
+
+def _replaces_child(module: nn.Module, child: str) -> bool:
+    """Whether a method other than the constructor assigns it, as BigBird does for short inputs."""
+    methods = [m for name, m in vars(type(module)).items() if inspect.isfunction(m) and name != "__init__"]
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == child for m in methods for step in dis.get_instructions(m)
     )
 
 

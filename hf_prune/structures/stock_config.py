@@ -43,18 +43,17 @@ def config_changes_for(
                 shapes = None if trial is None else _shapes(trial)
                 if shapes is not None and shapes != current and _is_between(before, shapes, wanted):
                     changes[path], current = new, shapes
-    return changes if current == wanted and _loads_again(model.config, changes) else None
+    return changes if current == wanted and (not changes or _loads_again(model, changes, wanted)) else None
 
 
-def _loads_again(config: PreTrainedConfig, changes: Mapping[Path, int]) -> bool:
-    """Whether the config's own checks pass, which run when it is read, such as that the heads divide the width."""
-    changed = copy.deepcopy(config)
+def _loads_again(model: PreTrainedModel, changes: Mapping[Path, int], shapes: Shapes) -> bool:
+    """Whether the config still gives these shapes once it is read again, which checks values and derives some anew."""
+    changed = copy.deepcopy(model.config)
     _change_config(changed, changes)
     try:
-        changed.validate()
+        return _shapes(build_on_meta(model, type(changed).from_dict(changed.to_dict()))) == shapes
     except Exception:  # each family's checks raise what they like
         return False
-    return True
 
 
 def reconfigure(model: PreTrainedModel, changes: Mapping[Path, int]) -> None:

@@ -1,15 +1,16 @@
 """The structure "layer": a whole attention or MLP sublayer. The bias of its output projection stays."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, EncoderDecoderCache
 
 from ..record.history import read_record
 from ..runtime.sublayers import KeptHeads, set_kept_heads
+from ..support.errors import PruningError
 from ..support.formats import SUBLAYERS_FORMAT
 from . import layers
 from .attention import AttentionHeads
@@ -161,15 +162,27 @@ class Sublayers(Structure):
 
     def probe(self, model: nn.Module, targets: Sequence[Target], run: Callable[[], Tensor]) -> Mapping[Target, str]:
         sublayers = [target for target in targets if isinstance(target, Sublayer)]
+        attentions = {t.inner.core: t for t in sublayers if isinstance(t.inner, AttentionHeads)}
+        lengths: list[list[int]] = []
+
+        def note_call(core: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: object) -> None:
+            attentions[core].returns = len(output) if isinstance(output, tuple) else 0
+            lengths.extend(_cached_lengths(value) for value in (*args, *kwargs.values()) if isinstance(value, Cache))
+
+        def checked_run() -> Tensor:
+            lengths.clear()
+            output = run()
+            if lengths != expected_lengths:
+                raise PruningError("the cache no longer counts the tokens")
+            return output
+
         with contextlib.ExitStack() as hooks:
-            for target in sublayers:
-                if isinstance(target.inner, AttentionHeads):
-                    hooks.enter_context(
-                        target.inner.core.register_forward_hook(functools.partial(_note_returns, target))
-                    )
+            for core in attentions:
+                hooks.enter_context(core.register_forward_hook(note_call, with_kwargs=True))
             run()
-        # Every other one goes at a time, for a layer that stays may depend on one that goes.
-        return {**failed_cuts(model, sublayers[::2], run), **failed_cuts(model, sublayers[1::2], run)}
+            expected_lengths = list(lengths)
+            # Every other one goes at a time, for a layer that stays may depend on one that goes.
+            return failed_cuts(model, sublayers[::2], checked_run) | failed_cuts(model, sublayers[1::2], checked_run)
 
     def cut(self, model: nn.Module, keeps: Mapping[UnitTarget, Tensor], stock_only: bool) -> Cut:
         for target, keep in keeps.items():
@@ -177,5 +190,7 @@ class Sublayers(Structure):
         return Cut()
 
 
-def _note_returns(target: Sublayer, module: nn.Module, args: object, output: object) -> None:
-    target.returns = len(output) if isinstance(output, tuple) else 0
+def _cached_lengths(cache: Cache) -> list[int]:
+    """The tokens in each layer's own cache, from which later steps take their positions and masks."""
+    own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+    return [int(layer.get_seq_length()) for layer in own.layers if hasattr(layer, "get_seq_length")]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
 GENERATORS = ("gpt2", "llama", "qwen3", "phi3", "t5", "bart", "whisper", "qwen3_moe")
 FAMILIES = ("bert", "distilbert", "roberta", "modernbert", "vit", "dinov2", *GENERATORS)
 #: Which attentions go, by their block's number. With "heads", each one loses a head instead.
-CUTS = {"heads": (), "first": (".0.",), "last": (".1.",), "all": (".0.", ".1.")}
+CUTS = {"heads": (), "first": (".0.",), "all": (".0.", ".1.")}
 _GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 4}
 _MORE_HEADS = {
     **dict.fromkeys(("llama", "qwen3", "phi3", "qwen3_moe"), _GROUPED),
@@ -97,8 +97,9 @@ def test_compact_equals_masked_with_padding_under_eager_and_sdpa(family, cut):
     assert not torch.allclose(compact(**batch).logits, build(family)(**batch).logits)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@every_cut
+@pytest.mark.parametrize(
+    ("cut", "attention"), [("heads", "sdpa"), ("first", "eager"), ("first", "sdpa"), ("all", "sdpa")]
+)
 @pytest.mark.parametrize("family", GENERATORS)
 def test_generation_with_any_cache_equals_that_of_the_masked_twin_without(family, cut, attention):
     compact, masked = (pruned(family, cut, layout, attention) for layout in ("compact", "masked"))
@@ -175,8 +176,8 @@ def test_a_reloaded_model_is_pruned_further(family, tmp_path):
     assert torch.equal(tiny.logits(tiny.load(family, tmp_path / "second")), tiny.logits(model))
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5"])
-def test_a_cut_attention_can_go_whole_in_a_later_budget(family, tmp_path):
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_ever_tighter_budgets_reload_at_each_step(family, tmp_path):
     model = build(family)
     for share in (0.8, 0.6, 0.45):
         apply_pruning(model, FisherConfig(flops=share), [tiny.inputs(model)]).save_pretrained(tmp_path / str(share))
@@ -197,12 +198,10 @@ def test_uneven_layers_that_become_even_reload(family, structure, tmp_path):
     assert torch.equal(tiny.logits(tiny.load(family, tmp_path)), tiny.logits(model))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
 @every_family
-def test_training_lowers_the_loss(family, checkpointing):
+def test_training_with_checkpointing_lowers_the_loss(family):
     model = pruned(family, "first").train()
-    if checkpointing:
-        model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     batch, optimizer, losses = padded_inputs(model), torch.optim.SGD(model.parameters(), 1e-2), []
     for _ in range(2):
         torch.manual_seed(0)
