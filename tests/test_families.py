@@ -41,6 +41,7 @@ UNUSUAL = {
     "gpt_neox": (True, True),  # a fused projection that runs head by head
     "siglip": (True, True),  # attention in its pooling head
     "siglip2": (True, True),  # initialises its projections on loading
+    "switch_transformers": (True, True),  # its encoder refuses use_cache=True
     "t5gemma2": (True, False),  # self-attention and cross-attention in one module
 }
 

@@ -50,7 +50,7 @@ class Batch:
     #: The position of each sample in the calibration data.
     indices: list[int]
 
-    def run(self, model: nn.Module, use_cache: bool = False) -> Any:
+    def run(self, model: nn.Module, use_cache: bool | None = False) -> Any:
         device = input_device(model)
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         inputs = {

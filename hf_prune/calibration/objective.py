@@ -121,7 +121,7 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
         output.backward(gradient, retain_graph=prefix != prefixes[-1])
 
 
-def prediction(model: nn.Module, batch: Batch, use_cache: bool = False) -> tuple[Tensor, bool]:
+def prediction(model: nn.Module, batch: Batch, use_cache: bool | None = False) -> tuple[Tensor, bool]:
     """A model's logits or else its first output, and whether that is a distribution's logits."""
     outputs = batch.run(model, use_cache)
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None

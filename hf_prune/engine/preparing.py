@@ -64,7 +64,7 @@ def probed_targets(
     for structure, group in by_structure(targets).items():
         if structure.needs_probe:
             with inference(model):
-                run = functools.partial(_outputs, model, one_of_each_kind(batches()))
+                run = _cached_run(model, one_of_each_kind(batches()))
                 problems.update(structure.probe(model, group, run).items())
     _refuse(request, notes, problems)
     if len(problems) == len(targets):
@@ -72,8 +72,17 @@ def probed_targets(
     return [target for target in targets if target not in problems]
 
 
-def _outputs(model: nn.Module, samples: Sequence[Batch]) -> Tensor:
-    return torch.cat([prediction(model, sample, use_cache=True)[0].flatten() for sample in samples])
+def _cached_run(model: nn.Module, samples: Sequence[Batch]) -> Callable[[], Tensor]:
+    """A call that fills a cache, as generation does. A model that objects to being told so gets its own default."""
+
+    def outputs(use_cache: bool | None) -> Tensor:
+        return torch.cat([prediction(model, sample, use_cache)[0].flatten() for sample in samples])
+
+    try:
+        outputs(True)
+    except ValueError:  # such as from an encoder that is handed its decoder's arguments
+        return functools.partial(outputs, None)
+    return functools.partial(outputs, True)
 
 
 def checked_budget(
