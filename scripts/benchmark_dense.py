@@ -86,7 +86,7 @@ def main() -> None:
         if name == "fisher":
             timed[name] = model
     print(format_table(["", "mean KL", "WikiText perplexity", "parameters", "seconds"], rows))
-    if len(timed) > 1:
+    if len(timed) > 1 and not args.only:
         for name, speed in compare_speed(timed, ids[:1], rounds=5).items():
             print(f"{name}: decode {speed.decode:.1f} tokens/s, prefill {speed.prefill:.0f} tokens/s")
 

@@ -82,6 +82,7 @@ class Search:
             torch.stack(losses).sum().backward()
             by_batch = {name: by_batch[name] + taylor(group) for name, group in groups.items()}
             for total, weight in zip(totals, weights, strict=True):
+                assert weight.grad is not None
                 total += weight.grad
         for total, weight in zip(totals, weights, strict=True):
             weight.grad = total

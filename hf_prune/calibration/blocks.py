@@ -82,7 +82,7 @@ class Stream:
             previous = latest[0] if latest else args[0] if args else kwargs["hidden_states"]
             assert isinstance(previous, Tensor | tuple)
             if not latest:
-                self._outputs.append(hold(copy_of(previous), len(self._outputs)))
+                self._outputs.append(hold(_items(previous)[0].clone(), len(self._outputs)))
             known = {id(item): _FromPrevious(i) for i, item in enumerate(_items(previous))}
             known.pop(id(None), None)
             calls[block] = tuple(known.get(id(v), v) for v in args), {k: known.get(id(v), v) for k, v in kwargs.items()}

@@ -136,4 +136,4 @@ def _fitted(
         inputs, reached = (tensor.flatten(0, -2) for tensor in seen[target])
         regression.add(inputs.index_select(1, kept.to(inputs.device)), aim.flatten(0, -2).to(reached) - reached)
     processes.add_up(regression.sums)
-    return target.corrected(kept, *regression.solve(with_bias=target.bias_slot() is not None))
+    return target.corrected(kept, *regression.solve(target.bias_slot() is not None, target.token_worth))

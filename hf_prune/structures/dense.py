@@ -50,6 +50,11 @@ class DenseUnits(UnitTarget):
         producer = next(iter(self.producers.values()))
         return [layers.outputs(producer) // self.stacked]
 
+    @property
+    def token_worth(self) -> float:
+        """A gated unit is a product of two projections. It fires rarely and hard, so each token tells less of it."""
+        return 1 / 3 if len(self.producers) * self.stacked == 2 else 1
+
     def incoming(self) -> Tensor:
         weights = [layers.matrix(layer) for layer in self.producers.values()]
         return torch.cat([block for weight in weights for block in weight.chunk(self.stacked)], dim=1)
@@ -88,7 +93,7 @@ class DenseUnits(UnitTarget):
         """The mean of the consumer's inputs, where a bias can stand in for it, and their damped covariance."""
         tokens, device = int(sums["tokens"][0]), self.consumer.slot.tensor.device
         mean = sums["input_sum"][0].to(device) / tokens * (self.bias_slot() is not None)
-        return mean, with_ridge(sums["covariance"][0].to(device) / tokens - mean.outer(mean), tokens)
+        return mean, with_ridge(sums["covariance"][0].to(device) / tokens - mean.outer(mean), tokens * self.token_worth)
 
     @contextlib.contextmanager
     def removed(self, keep: Tensor, sums: TargetSums) -> Iterator[None]:

@@ -41,7 +41,8 @@ def failed_cuts(model: nn.Module, targets: Sequence[Cuttable], run: Callable[[],
     failures: dict[Target, str] = {}
     for (owner_class, _), group in alike.items():
         if problem := _try(model, group, run):
-            failures |= dict.fromkeys(group, f"a trial cut of its {owner_class.__name__} {problem}")
+            reason = f"a trial cut of its {owner_class.__name__} {problem}"
+            failures |= {target: reason for target in group if isinstance(target, Target)}
     return failures
 
 

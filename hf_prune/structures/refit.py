@@ -56,7 +56,7 @@ def fit_rows(rows: Tensor, covariance: Tensor, kept: Tensor, tokens: int, has_ou
     rows[kept] = (old + (guess @ rows[~kept].float()) * old.ne(0)).to(rows.dtype)
 
 
-def with_ridge(covariance: Tensor, tokens: int, prior_tokens: float = _SCORE_PRIOR_TOKENS) -> Tensor:
+def with_ridge(covariance: Tensor, tokens: float, prior_tokens: float = _SCORE_PRIOR_TOKENS) -> Tensor:
     """A sublayer's covariance, held back as if further tokens had shown no input to say anything of another."""
     energies = covariance.diagonal()
     typical = energies[energies > 0].median().nan_to_num(nan=1)  # a few inputs may be huge
@@ -79,14 +79,13 @@ class Regression:
         self.sums["e"] += errors.sum(0)
         self.sums["tokens"] += len(x)
 
-    def solve(self, with_bias: bool) -> tuple[Tensor, Tensor]:
+    def solve(self, with_bias: bool, token_worth: float) -> tuple[Tensor, Tensor]:
         """The changes to the weights, as [in, out], and to the bias."""
         tokens = max(int(self.sums["tokens"]), 1)
         mean_input, mean_error = (self.sums[name] / tokens * with_bias for name in ("x", "e"))
         covariance = mirror_lower(self.sums["xx"]) / tokens - mean_input.outer(mean_input)
         change = self.sums["xe"] / tokens - mean_input.outer(mean_error)
         if len(covariance):
-            change = torch.cholesky_solve(
-                change, damped_cholesky(with_ridge(covariance, tokens, _REFIT_PRIOR_TOKENS), 0)
-            )
+            damped = with_ridge(covariance, tokens * token_worth, _REFIT_PRIOR_TOKENS)
+            change = torch.cholesky_solve(change, damped_cholesky(damped, 0))
         return change, mean_error - mean_input @ change
