@@ -68,6 +68,10 @@ class Batch:
     def tokens(self) -> int:
         return self.inputs["input_ids"].numel() if "input_ids" in self.inputs else 0
 
+    @property
+    def has_only_text(self) -> bool:
+        return self.inputs.keys() <= {"input_ids", "attention_mask", "labels"}
+
     def only(self, indices: Container[int]) -> "Batch":
         """Those of its samples that have these indices. There may be none."""
         rows = [row for row, index in enumerate(self.indices) if index in indices]

@@ -55,7 +55,7 @@ def check_loss(model: nn.Module, batches: Sequence[Batch]) -> None:
 
 
 def _is_text(batch: Batch) -> bool:
-    if not batch.tokens or batch.inputs.keys() - {"input_ids", "attention_mask", "labels"}:
+    if not (batch.tokens and batch.has_only_text):
         return False
     counts = batch.inputs["input_ids"].unique(return_counts=True)[1].float()
     return bool(counts.max() >= _TEXT_SKEW * counts.mean() + 2)

@@ -31,7 +31,6 @@ _WINDOW = 16
 #: A classifier makes one prediction for each sample, so it needs many, unless they are long.
 _FEWEST_SAMPLES, _MOST_TOKENS = 16, 3072
 _ROWS = 64
-_TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 
 
 class Trials:
@@ -40,7 +39,7 @@ class Trials:
         owners = {index: batch for batch in batches for index in batch.indices}
         rng = random.Random(seed)  # the sample does not depend on how the data was batched
         shuffled = [owners[index].only([index]) for index in rng.sample(sorted(owners), len(owners))]
-        is_text = is_causal_lm(model) and all(b.inputs.keys() <= _TEXT_INPUTS for b in batches)
+        is_text = is_causal_lm(model) and all(batch.has_only_text for batch in batches)
         sample = make_batches(model, _windows(model, shuffled, rng) if is_text else _whole_samples(shuffled))
         self.can_hold_out = not is_text and len(shuffled) > 1
         self.blocks = [block for stack in find_stacks(model, sample[0]) for block in stack]
