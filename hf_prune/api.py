@@ -19,6 +19,7 @@ from .runtime.lora import has_adapters, without_adapters
 from .runtime.undo import whole_or_not_at_all
 from .structures.structure import recorded_targets
 from .support.errors import PruningError
+from .support.sentence import unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,18 +37,19 @@ def apply_pruning(
     `GateConfig`, `IMPConfig` and `GradualConfig` only prepare it: `PruningCallback` prunes it as it trains.
 
     Args:
-        model: A `PreTrainedModel`, or a plain module.
+        model: A `PreTrainedModel`, a `SentenceTransformer`, a `CrossEncoder`, or a plain module.
         config: The method and its settings.
         calibration: Data, in any form that `docs/calibration.md` lists, or what `calibrate` returned or saved.
             Default: a mix of web text, prose, maths and code from the Hub. Methods that need none ignore it.
         tokenizer: For text. Default: the one saved with the model.
         distributed: Share the calibration among torchrun's processes. Each must make this call, with the same data.
     """
-    config = _checked(model, config)
+    inner = unwrapped(model)
+    config = _checked(inner, config)
     if isinstance(config, TrainingConfig):
-        pending.begin(model, config)
+        pending.begin(inner, config)
     else:
-        PruningJob(model, config, calibration, tokenizer, process_group(model, distributed)).prune()
+        PruningJob(inner, config, calibration, tokenizer, process_group(inner, distributed)).prune()
     return model
 
 
@@ -60,6 +62,7 @@ def calibrate(
     distributed: bool = False,
 ) -> Statistics:
     """Return the statistics that the config needs, to pass as `calibration=` for any sparsity."""
+    model = unwrapped(model)
     return PruningJob(
         model, _checked(model, config), calibration, tokenizer, process_group(model, distributed)
     ).statistics()
@@ -71,9 +74,9 @@ def finalize_pruning(model: Model) -> Model:
     One-shot methods and `PruningCallback` have done so already. On a masked checkpoint, which stock transformers
     loads without hf_prune, it makes the zeros last through training again.
     """
-    if read_record(model) is None:
+    if read_record(unwrapped(model)) is None:
         raise PruningError("This model has not been pruned. Call apply_pruning first.")
-    base = without_adapters(model)
+    base = without_adapters(unwrapped(model))
     if unfinished := pending.pending_of(base):
         unfinished.finish()
     restore_masks(base)
@@ -85,14 +88,15 @@ def restore_shapes(model: Model) -> Model:
 
     Each layer's kept units come first, and zeros fill the rest, so the outputs stay. Removed whole experts stay away.
     """
-    record = read_record(without_adapters(model))
+    inner = unwrapped(model)
+    record = read_record(without_adapters(inner))
     if record is None:
         raise PruningError("This model has not been pruned, so it has its original shapes.")
     if has_adapters(model) or record.pending:
         raise PruningError("Call finalize_pruning, and merge any peft adapters, before restore_shapes.")
-    with whole_or_not_at_all(model, [slot.tensor for t in recorded_targets(model) for slot in t.slots()], []):
-        make_masked(model, record)
-        restore_masks(model)
+    with whole_or_not_at_all(inner, [slot.tensor for t in recorded_targets(inner) for slot in t.slots()], []):
+        make_masked(inner, record)
+        restore_masks(inner)
     return model
 
 

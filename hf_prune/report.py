@@ -17,6 +17,7 @@ from .structures.routed import idle_parameters
 from .structures.structure import by_structure, recorded_targets
 from .structures.units import UnitTarget
 from .support.errors import PruningError
+from .support.sentence import unwrapped
 from .support.tables import format_bytes, format_flops, format_table
 
 _PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
@@ -103,7 +104,7 @@ def _span(widths: list[int] | None) -> str:
 
 def pruning_report(model: nn.Module) -> PruningReport:
     """Count what is left of a pruned model. A peft model is counted without its adapters."""
-    model = without_adapters(model)
+    model = without_adapters(unwrapped(model))
     check_not_quantized(model, "Counting what was pruned")
     record, targets = new_record(model), recorded_targets(model)
     config = record.configs[-1] if record.configs else {}

@@ -24,6 +24,7 @@ from ..data.texts import sample_texts
 from ..record.history import JsonObject
 from ..runtime.running import input_device
 from ..support.errors import PruningError
+from ..support.sentence import embedder_of, pipeline_of
 
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8
@@ -116,6 +117,7 @@ def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenize
         length,
         sampling.seed,
         pack=is_causal_lm(model),
+        embedder=embedder_of(model),
     )
     return make_batches(model, sequences, sampling.batch_size)
 
@@ -167,7 +169,8 @@ def vocabulary_size(model: nn.Module) -> int | None:
 
 def context_length(model: PreTrainedModel) -> int:
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
-    return getattr(config, "max_position_embeddings", None) or 2**31
+    limits = getattr(config, "max_position_embeddings", None), getattr(pipeline_of(model), "max_length", None)
+    return min(limit or 2**31 for limit in limits)
 
 
 def resolve_tokenizer(model: PreTrainedModel, tokenizer: object) -> PreTrainedTokenizerBase:
@@ -176,6 +179,8 @@ def resolve_tokenizer(model: PreTrainedModel, tokenizer: object) -> PreTrainedTo
 
     if tokenizer is not None:
         return getattr(tokenizer, "tokenizer", tokenizer)
+    if (pipeline := pipeline_of(model)) and pipeline.tokenizer is not None:
+        return pipeline.tokenizer
     origin = getattr(getattr(model, "config", None), "name_or_path", "")
     problem = "Text needs a tokenizer, and none was found with the model. Pass tokenizer=, or token ids."
     if not origin:

@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..record.history import read_record
 from ..structures.base import KL
 from ..support.errors import PruningError
+from ..support.sentence import embedder_of
 from .batches import Batch, is_causal_lm, is_generative, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
@@ -122,8 +123,10 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
 
 
 def prediction(model: nn.Module, batch: Batch, use_cache: bool | None = False) -> tuple[Tensor, bool]:
-    """A model's logits or else its first output, and whether that is a distribution's logits."""
+    """A model's logits, sentence embedding or else first output, and whether that is a distribution's logits."""
     outputs = batch.run(model, use_cache)
+    if embedder := embedder_of(model):
+        return nn.functional.normalize(embedder.pool(outputs, batch.inputs), dim=-1), False
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
     if logits is None:
         output = _first_tensor(outputs)

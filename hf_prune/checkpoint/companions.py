@@ -19,6 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from ..data.sources import is_hub_id
 from ..support.errors import PruningError
 from ..support.files import save_tensors
+from ..support.internals import optional_file
 from .unloaded import CODE_KEYS
 
 Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
@@ -38,7 +39,9 @@ PROCESSOR_FILES = (
 )
 #: sentence-transformers lists here the modules, such as pooling, that follow the model. Each has a folder.
 MODULES_NAME = "modules.json"
-_PIPELINE_FILES = (MODULES_NAME, "config_sentence_transformers.json", "sentence_*_config.json")
+SENTENCE_SETTINGS_NAME = "config_sentence_transformers.json"
+_EMBEDDER_MODULES = {"Pooling", "WeightedLayerPooling", "Dense", "Normalize", "LayerNorm", "Dropout"}
+_PIPELINE_FILES = (MODULES_NAME, SENTENCE_SETTINGS_NAME, "sentence_*_config.json")
 _PICKLE, _SAFETENSORS = "pytorch_model.bin", "model.safetensors"
 
 
@@ -71,6 +74,18 @@ def pipeline_files(folder: Path) -> dict[str, Path]:
             raise PruningError(f"{folder / MODULES_NAME} lists the module {path!r}, whose files are missing.")
     unused = {name for name, file in files.items() if file.name == _PICKLE and file.with_name(_SAFETENSORS).exists()}
     return {name: file for name, file in files.items() if name not in unused}
+
+
+def embedder_modules(name: str) -> dict[str, str]:
+    """For a sentence embedder, the class name of each module that follows the model, by its folder. Else nothing.
+
+    A model with modules of its own making, or other than those that pool and project, does not count as one.
+    """
+    file = optional_file(name, MODULES_NAME) if os.path.isdir(name) or is_hub_id(name) else None
+    types = _modules(Path(file).parent) if file else {}
+    kinds = {path: kind.rpartition(".")[2] for path, kind in types.items() if kind.startswith("sentence_transformers.")}
+    is_known = len(kinds) == len(types) and set(kinds.values()) <= _EMBEDDER_MODULES
+    return kinds if is_known and "Pooling" in kinds.values() else {}
 
 
 def save_companions(files: Mapping[str, Path], processor: Processor | None, folder: Path) -> None:

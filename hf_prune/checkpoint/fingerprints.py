@@ -18,6 +18,7 @@ from ..record.history import KEY
 from ..runtime.running import input_device
 from ..support import internals
 from ..support.cache import digest
+from ..support.sentence import embedder_of
 
 _SAMPLED_VALUES = 4096
 _VALUES_AT_ONCE = 1 << 20
@@ -145,6 +146,7 @@ def model_key(model: nn.Module) -> str:
         [(type(m).__name__, settings({k: v for k, v in vars(m).items() if is_plain(v)})) for m in model.modules()],
         (device, torch.__version__, transformers.__version__),
         (torch.is_autocast_enabled(device), "_original_forward" in vars(model)),  # accelerate's mixed precision
+        *(embedder.settings() if (embedder := embedder_of(model)) else ()),
     )
 
 

@@ -19,7 +19,8 @@ from ..offloading.borrowing import take_over_offloaded
 from ..support.errors import PruningError
 from ..support.files import default_folder
 from ..support.internals import optional_file
-from .companions import Processor
+from ..support.sentence import PIPELINE
+from .companions import Processor, embedder_modules
 from .shards import saved_shapes, weight_files
 
 #: A config may ask for this many times the stored values, so that a missing head is named as such.
@@ -93,6 +94,16 @@ def load_on_disk(
     return model
 
 
+def with_pipeline(model: PreTrainedModel) -> PreTrainedModel:
+    """If the model was loaded from a sentence embedder's folder or repository, give it that embedder's modules."""
+    with _loading(name := model.config.name_or_path):
+        if embedder_modules(name):
+            from .sentence import load_pipeline
+
+            PIPELINE.set(model, load_pipeline(name, model))
+    return model
+
+
 class _LazyTensor:
     """A tensor in a file. It is read into pages of its own, because malloc would not return freed memory."""
 
@@ -136,6 +147,8 @@ def _check_complete(name: str, info: Mapping[str, Any]) -> None:
 
 def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     for architecture in config.architectures or ():
+        if ("For" in architecture or "Head" in architecture) and embedder_modules(config.name_or_path):
+            continue  # many embedders still name the head of the model that they were trained from
         model_class = getattr(transformers, architecture, None)
         if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
             return model_class

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..calibration.statistics import names_statistics
-from ..checkpoint.pretrained import load_model, load_on_disk
+from ..checkpoint.pretrained import load_model, load_on_disk, with_pipeline
 from ..config import PruningConfig
 from ..config.amounts import AMOUNTS
 from ..data.files import is_plain_text
@@ -164,7 +164,7 @@ def load_on_device(name: str, device: str | None = None, low_memory: str | None 
         device = f"{accelerator.type}:{os.environ['LOCAL_RANK']}"
     place = device or accelerator or "cpu"
     if low_memory is None:
-        return load_model(name, device_map=place)
+        return with_pipeline(load_model(name, device_map=place))
     if place == "auto":
         raise PruningError("--low-memory runs on one device. Name it, or leave --device out.")
-    return load_on_disk(name, place, low_memory or None)
+    return with_pipeline(load_on_disk(name, place, low_memory or None))

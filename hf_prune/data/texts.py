@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..support.errors import PruningError
+from ..support.sentence import Pipeline
 from .chats import template_adds_bos
 from .rows import row_text
 from .sources import as_mix, open_tables
@@ -24,12 +25,18 @@ _BATCH_CHARACTERS = 1 << 18
 
 
 def sample_texts(
-    data: object, tokenizer: PreTrainedTokenizerBase, samples: int, length: int, seed: int, pack: bool = True
+    data: object,
+    tokenizer: PreTrainedTokenizerBase,
+    samples: int,
+    length: int,
+    seed: int,
+    pack: bool = True,
+    embedder: Pipeline | None = None,
 ) -> list[Tensor]:
     """Draw up to `samples` sequences of up to `length` tokens, shared out over a mix by its weights.
 
     With `pack`, texts are joined and cut into full chunks. Without, each text is a sequence of its own, and as many
-    are drawn as hold the same number of tokens.
+    are drawn as hold the same number of tokens. An `embedder` encodes them in its own way, with its prompt.
     """
     if samples * length > _MOST_TOKENS:
         raise PruningError(f"{samples:,} samples of {length:,} tokens are over the limit of {_MOST_TOKENS:,} tokens.")
@@ -45,7 +52,11 @@ def sample_texts(
             pool += _limited(filter(None, texts), max(share, 1) * length * _POOL_CHARACTERS)
         if not pool:
             raise PruningError(f"There is no text in {source.label}.")
-        sequences += (_packed if pack else _separate)(pool, tokenizer, share, length, rng)
+        if pack:
+            sequences += _packed(pool, tokenizer, share, length, rng)
+        else:
+            rng.shuffle(pool)
+            sequences += _first_tokens(_separate(map(str.strip, pool), tokenizer, length, embedder), share * length)
     return [torch.tensor(ids) for ids in sequences]
 
 
@@ -67,12 +78,18 @@ def _packed(
 
 
 def _separate(
-    texts: list[str], tokenizer: PreTrainedTokenizerBase, count: int, length: int, rng: random.Random
-) -> list[list[int]]:
-    rng.shuffle(texts)
+    texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int, embedder: Pipeline | None
+) -> Iterator[list[int]]:
+    if embedder:
+        return (embedder.encode(text, length)["input_ids"][0].tolist() for text in texts)
+    return _token_ids(texts, tokenizer, truncation=True, max_length=length)
+
+
+def _first_tokens(encoded: Iterable[list[int]], most: int) -> list[list[int]]:
+    """As many of the sequences as hold at most so many tokens."""
     sequences, tokens = [], 0
-    for ids in _token_ids(map(str.strip, texts), tokenizer, truncation=True, max_length=length):
-        if (tokens := tokens + len(ids)) > count * length:
+    for ids in encoded:
+        if (tokens := tokens + len(ids)) > most:
             break
         sequences.append(ids)
     return sequences

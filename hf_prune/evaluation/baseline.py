@@ -16,6 +16,7 @@ from ..runtime.lora import without_adapters
 from ..support.cache import Cache
 from ..support.checks import Settings, check_integer, check_keys, check_type
 from ..support.errors import PruningError
+from ..support.sentence import unwrapped
 from . import classification, costs
 from .domains import domain_chunks, named_texts
 from .labelled import read_labelled
@@ -105,6 +106,7 @@ class Baseline:
     """
 
     def __init__(self, model: nn.Module, evaluation: Evaluation, tokenizer: object = None) -> None:
+        model = unwrapped(model)
         evaluation.check_all_used()
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
@@ -175,6 +177,7 @@ class Baseline:
 
     def compare(self, model: nn.Module, beside: nn.Module | None = None) -> Results:
         """Measure a pruned model. With the unpruned one as `beside`, the two are timed in turns."""
+        model, beside = unwrapped(model), unwrapped(beside)
         key = model_key(model)
         metrics = [metric for name in self._references for metric in self._text_metrics(name, model, key)]
         for run, before in zip(self._tasks, self._scores, strict=True):

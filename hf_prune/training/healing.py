@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from ..api import Model
-from ..checkpoint.pretrained import load_model
+from ..checkpoint.pretrained import load_model, with_pipeline
 from ..engine.pending import warn_and_note
 from ..engine.upkeep import restore_masks
 from ..offloading.borrowing import was_offloaded
@@ -27,6 +27,7 @@ from ..structures.weights import inner_layers
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
+from ..support.sentence import pipeline_of, unwrapped
 from ..support.shadows import allow_shadows, shadowed
 from .teacher import HealConfig, Teacher, Updates
 
@@ -52,6 +53,7 @@ def heal(
         config: Default: a `Teacher`'s own, or else `HealConfig()`.
         tokenizer: For text. Default: the one saved with the teacher.
     """
+    whole, model, teacher = model, unwrapped(model), unwrapped(teacher)
     names = _adaptable_layers(model)
     if not isinstance(teacher, Teacher):
         teacher = Teacher(_unpruned_model(teacher, model), data, config, tokenizer)
@@ -72,7 +74,7 @@ def heal(
             for layer, update in updates.items():
                 layer.get_parameter("weight").copy_(_merged(layer, update, strength))
         _note(model, teacher, config, strength, before, after)
-    return model
+    return whole
 
 
 def check_in_memory(model: nn.Module) -> None:
@@ -106,7 +108,8 @@ def _unpruned_model(teacher: PreTrainedModel | str | os.PathLike[str], model: nn
             "make a Teacher before pruning."
         )
     if isinstance(teacher, str | os.PathLike):
-        return load_model(os.fspath(teacher), device_map=input_device(model))
+        teacher = load_model(os.fspath(teacher), device_map=input_device(model))
+        return with_pipeline(teacher) if pipeline_of(model) else teacher
     return teacher
 
 

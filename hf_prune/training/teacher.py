@@ -23,6 +23,7 @@ from ..runtime.running import measuring
 from ..support.cache import Cache
 from ..support.checks import Settings, check_integer, check_number
 from ..support.errors import PruningError
+from ..support.sentence import unwrapped
 
 #: The teacher's most likely classes are kept one by one, and the rest as one.
 _TOP = 128
@@ -83,6 +84,7 @@ class Teacher:
         tokenizer: PreTrainedTokenizerBase | None = None,
         cache: str | os.PathLike[str] | bool = False,
     ) -> None:
+        model = unwrapped(model)
         if not isinstance(model, PreTrainedModel):
             raise PruningError(f"A teacher is a transformers model or the name of one, not a {type(model).__name__}.")
         if not isinstance(config, HealConfig | None):
