@@ -23,9 +23,9 @@ LAYERS = [
     "calibration",
     "checkpoint layouts",
     "structures allocation",
-    "record",
+    "record data",
     "runtime",
-    "kernels offloading data",
+    "kernels offloading",
     "support",
 ]
 
@@ -49,6 +49,7 @@ def test_imports_point_one_way():
 
 def test_every_imported_library_is_declared():
     requirements = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["tasks"]]
+    requirements += PROJECT["project"]["optional-dependencies"]["audio"]
     declared = {re.split("[<>=]", requirement)[0].replace("-", "_") for requirement in requirements}
     with_others = {"hf_prune", "llvmlite", "triton"}  # numba's, and that of torch's CUDA builds
     owners = importlib.metadata.packages_distributions()

@@ -5,7 +5,6 @@ none depends on the batch size.
 """
 
 import contextlib
-import inspect
 import itertools
 import random
 from collections.abc import Container, Iterable, Iterator, Mapping, Sized
@@ -16,19 +15,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from ..data.drawing import draw_samples
+from ..data.encoding import Encoder
+from ..data.media import medium_of, undecoded
 from ..data.naming import name_data
-from ..data.sources import DEFAULT_MIX, TextSource
-from ..data.texts import sample_texts
+from ..data.processors import context_length, takes
+from ..data.processors import resolve_tokenizer as resolve_tokenizer
+from ..data.sources import TextSource
 from ..record.history import JsonObject
 from ..runtime.running import input_device
 from ..support.errors import PruningError
-from ..support.sentence import embedder_of, pipeline_of
 
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8
 _MAX_INPUTS = 100_000
+_MAIN_INPUTS = {"input_ids", "pixel_values", "input_features", "input_values"}
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 #: The key for the one positional input of a plain module.
 _POSITIONAL = ""
@@ -61,7 +64,7 @@ class Batch:
             for key, value in self.inputs.items()
             if key != "labels"
         }
-        if isinstance(model, PreTrainedModel) and (model.can_generate() or _takes(model, "use_cache")):
+        if isinstance(model, PreTrainedModel) and (model.can_generate() or takes(model, "use_cache")):
             inputs["use_cache"] = use_cache
         return model(inputs.pop(_POSITIONAL), **inputs) if _POSITIONAL in inputs else model(**inputs)
 
@@ -76,6 +79,8 @@ class Batch:
     def only(self, indices: Container[int]) -> "Batch":
         """Those of its samples that have these indices. There may be none."""
         rows = [row for row, index in enumerate(self.indices) if index in indices]
+        if len(rows) == len(self.indices):
+            return Batch(dict(self.inputs), list(self.indices))
         inputs = {key: value[rows] if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
         return Batch(inputs, [self.indices[row] for row in rows])
 
@@ -92,6 +97,7 @@ def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenize
     """Read all the calibration data, and check it against the model."""
     if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and _is_model_input(data)):
         data = [data]
+    data = undecoded(data)
     is_table = isinstance(data, Sized) and (isinstance(data, Dataset) or hasattr(data, "features"))
     if (is_table or isinstance(data, Iterable)) and not isinstance(data, str | Mapping):
         rest = iter(data)
@@ -107,19 +113,9 @@ def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenize
             data = itertools.chain(first, rest)
     elif data is not None and not isinstance(data, str | Mapping) and not hasattr(data, "__fspath__"):
         data = [data]
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise PruningError(f"This model reads {model.main_input_name}. Pass batches of its inputs as calibration=.")
-    length = min(sampling.length, context_length(model))
-    sequences = sample_texts(
-        DEFAULT_MIX if data is None else data,
-        resolve_tokenizer(model, tokenizer),
-        sampling.samples,
-        length,
-        sampling.seed,
-        pack=is_causal_lm(model),
-        embedder=embedder_of(model),
-    )
-    return make_batches(model, sequences, sampling.batch_size)
+    encoder = Encoder(model, tokenizer, sampling.length)
+    samples = draw_samples(encoder, data, sampling.samples, sampling.seed, pack=is_causal_lm(model))
+    return make_batches(model, samples, sampling.batch_size)
 
 
 def describe_batches(batches: list[Batch], data: object) -> JsonObject:
@@ -150,13 +146,9 @@ def _draw_rows(model: PreTrainedModel, table: Any, sampling: Sampling) -> Iterat
             return
 
 
-def _takes(model: nn.Module, argument: str) -> bool:
-    return argument in inspect.signature(type(model).forward).parameters
-
-
 def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
-    return is_seq2seq and _takes(model, "decoder_input_ids")
+    return is_seq2seq and takes(model, "decoder_input_ids")
 
 
 def vocabulary_size(model: nn.Module) -> int | None:
@@ -167,35 +159,10 @@ def vocabulary_size(model: nn.Module) -> int | None:
     return None
 
 
-def context_length(model: PreTrainedModel) -> int:
-    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
-    limits = getattr(config, "max_position_embeddings", None), getattr(pipeline_of(model), "max_length", None)
-    return min(limit or 2**31 for limit in limits)
-
-
-def resolve_tokenizer(model: PreTrainedModel, tokenizer: object) -> PreTrainedTokenizerBase:
-    """Return the given tokenizer, or the one saved with the model."""
-    from transformers import AutoTokenizer
-
-    if tokenizer is not None:
-        return getattr(tokenizer, "tokenizer", tokenizer)
-    if (pipeline := pipeline_of(model)) and pipeline.tokenizer is not None:
-        return pipeline.tokenizer
-    origin = getattr(getattr(model, "config", None), "name_or_path", "")
-    problem = "Text needs a tokenizer, and none was found with the model. Pass tokenizer=, or token ids."
-    if not origin:
-        raise PruningError(problem)
-    try:
-        saved = AutoTokenizer.from_pretrained(origin)
-    except (OSError, ValueError, TypeError) as error:
-        raise PruningError(f"{problem} ({error})") from error
-    if len(saved) <= len(saved.all_special_ids) + 1:  # transformers makes an empty one if there are no files
-        raise PruningError(problem)
-    return saved
-
-
 def _is_model_input(item: object) -> bool:
     if isinstance(item, Mapping):
+        if any(map(medium_of, [item, *item.values()])) and not item.keys() & _MAIN_INPUTS:
+            return False
         return "input_ids" in item or any(isinstance(value, Tensor | np.ndarray) for value in item.values())
     if isinstance(item, list | tuple) and item:
         is_weighted_source = isinstance(item, tuple) and not isinstance(item[0], Tensor | np.ndarray | int)
@@ -215,6 +182,10 @@ def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: in
         first = members[0][1]
         tokens = first["input_ids"].numel() if "input_ids" in first else _BATCH_TOKENS // _BATCH_SAMPLES
         size = batch_size or max(_BATCH_TOKENS // tokens, 1)
+        if "input_ids" in first and not batch_size and first.keys() & _MAIN_INPUTS - {"input_ids"}:
+            size = min(size, _BATCH_SAMPLES)
+        if any(isinstance(value, Tensor) and len(value) != 1 for value in first.values()):
+            size = 1  # its images have rows of their own, so that a batch could not be taken apart again
         for start in range(0, len(members), size):
             indices, group = zip(*members[start : start + size], strict=True)
             joined = {k: torch.cat([s[k] for s in group]) if isinstance(v, Tensor) else v for k, v in first.items()}
@@ -267,6 +238,9 @@ def _checked_ids(model: PreTrainedModel, ids: Tensor) -> Tensor:
 def _samples(model: PreTrainedModel, inputs: Inputs) -> Iterator[Inputs]:
     tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
     lengths = {key: len(value) if value.ndim else None for key, value in tensors.items()}
+    if lengths.get("input_ids") == 1 and len(set(lengths.values()) - {None}) > 1:  # one text, with all its patches
+        yield inputs
+        return
     if len(set(lengths.values())) != 1:
         raise PruningError(f"The inputs of one batch must have the same first dimension, not {lengths}.")
     has_decoder = takes_decoder_inputs(model)

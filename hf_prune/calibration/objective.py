@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from ..data.transcripts import start_token
 from ..record.history import read_record
 from ..structures.base import KL
 from ..support.errors import PruningError
@@ -17,6 +18,8 @@ from .batches import Batch, is_causal_lm, is_generative, takes_decoder_inputs
 
 _TRANSCRIPT_TOKENS = 64
 _ROWS = 32
+#: The normalised embeddings of a model such as CLIP.
+_TOWERS = ("text_embeds", "image_embeds", "audio_embeds")
 #: A classifier is sure of most samples, and without softening its few doubtful ones would decide every score.
 _CLASSIFIER_TEMPERATURE = 2
 #: Text is dealt into parts of about so many tokens, in runs that leave most batches whole.
@@ -82,7 +85,7 @@ def add_decoder_inputs(model: PreTrainedModel, batches: list[Batch]) -> None:
             labels = GenerationMixin.generate(model, **on_device, **options)[:, 1:]
         if labels is None:
             raise PruningError("This encoder-decoder needs labels or decoder_input_ids in its calibration inputs.")
-        start = getattr(model.config, "decoder_start_token_id", None) or 0
+        start = start_token(model)
         inputs["decoder_input_ids"] = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
 
 
@@ -128,6 +131,8 @@ def prediction(model: nn.Module, batch: Batch, use_cache: bool | None = False) -
     if embedder := embedder_of(model):
         return nn.functional.normalize(embedder.pool(outputs, batch.inputs), dim=-1), False
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
+    if isinstance(outputs, Mapping) and len(towers := [outputs[key] for key in _TOWERS if key in outputs]) > 1:
+        return torch.stack(towers, dim=1), False  # their similarities would depend on the rest of the batch
     if logits is None:
         output = _first_tensor(outputs)
         return _as_embeddings(output) if isinstance(model, PreTrainedModel) and output.ndim == 3 else output, False

@@ -1,1 +1,1 @@
-"""Reading files, folders and data sets, and turning their rows into text."""
+"""Reading files, folders and data sets, and turning their rows into model inputs."""

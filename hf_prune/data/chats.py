@@ -32,7 +32,7 @@ def from_json(value: object) -> object:
 def render_chat(messages: Sequence[Message], tools: object, tokenizer: PreTrainedTokenizerBase, owner: str) -> str:
     if not messages:
         return ""
-    given = [_clean_message(message, owner) for message in messages]
+    given = [clean_message(message, owner) for message in messages]
     chat = [{**message, "content": _content_text(message["content"], owner)} for message in given]
     if not getattr(tokenizer, "chat_template", None):
         raise PruningError(f"{owner} holds chat messages, and the tokenizer has no chat template.")
@@ -69,7 +69,7 @@ def _without_nulls(value: object) -> object:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _clean_message(message: Message, owner: str) -> Message:
+def clean_message(message: Message, owner: str) -> Message:
     given = {plain(key): _without_nulls(value) for key, value in message.items() if value is not None}
     given = {key if "role" in given else _KEYS.get(key, key): value for key, value in given.items()}
     role = plain(given.get("role", ""))

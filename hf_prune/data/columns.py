@@ -6,6 +6,9 @@ from ..support.errors import PruningError, suggest
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = (*CHAT_COLUMNS, "text", "content", "sentence", "document")
+#: The columns with the text that goes with an image or a clip.
+CAPTION_COLUMNS = ("text", "transcription", "transcript", "sentence", "caption", "captions", "normalized_text")
+WORD_COLUMNS = ("tokens", "words")
 LABEL_COLUMNS = ("labels", "label")
 
 

@@ -2,18 +2,21 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from ..support.errors import PruningError, suggest
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+CONLL_ENDINGS = (".conll", ".iob", ".iob2", ".bio")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _DOCUMENTS = (".md", ".rst", ".py")
 #: Of two files for one split, that of the earlier ending counts.
-_ENDINGS = (".parquet", *JSON_ENDINGS, *SEPARATORS, ".txt", *_DOCUMENTS)
+_ENDINGS = (".parquet", *JSON_ENDINGS, *SEPARATORS, *CONLL_ENDINGS, ".txt", *_DOCUMENTS)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "changelog", "citation", "dataset_info", "dataset_infos")
-_HELD_OUT = ("test", "validation", "valid", "val", "dev")
+HELD_OUT = ("test", "validation", "valid", "val", "dev")
+SPLITS = ("train", *HELD_OUT)
 #: The folders of the local copies that are not named as their Hub data set is.
 _FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}
 
@@ -54,12 +57,16 @@ def data_files(path: Path, split: str | None = None) -> list[Path]:
         return _all_files(path)
     splits = split_files(path)
     if split is None:
-        return [file for file in _all_files(path) if "train" not in splits or _split_of(file, path) not in _HELD_OUT]
+        return [file for file in _all_files(path) if "train" not in splits or split_of(file, path) not in HELD_OUT]
+    check_split(split, splits, path)
+    return splits[split]
+
+
+def check_split(split: str, splits: Collection[str], folder: Path) -> None:
     if split not in splits:
         raise PruningError(
-            f"{str(path)!r} has the splits {list(splits)!s:.200}, not {split!r}.{suggest(split, splits)}"
+            f"{str(folder)!r} has the splits {list(splits)!s:.200}, not {split!r}.{suggest(split, splits)}"
         )
-    return splits[split]
 
 
 def split_files(folder: Path) -> dict[str, list[Path]]:
@@ -67,7 +74,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
     mentioned: dict[str, list[Path]] = {}
     named: dict[str, list[Path]] = {}
     for file in sorted(_all_files(folder), key=lambda file: _ENDINGS.index(ending(file))):
-        if split := _split_of(file, folder):
+        if split := split_of(file, folder):
             mentioned.setdefault(split, []).append(file)
         if file.parent == folder and ending(file) not in _DOCUMENTS:
             shards = named.setdefault(re.sub(r"-\d+-of-\d+.*", "", _uncompressed(file).stem), [])
@@ -76,20 +83,30 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
     return mentioned | named
 
 
-def _split_of(file: Path, folder: Path) -> str | None:
+def split_of(file: Path, folder: Path) -> str | None:
     """As in `test/a.csv`, `reviews_test.csv` or `wiki.test.txt`; but `test_flight.txt` and `test.py` are just texts."""
     words = re.findall(r"[a-z]+", _uncompressed(file).stem.lower())
     words = [*file.parent.relative_to(folder).parts, *(words[-1:] if is_plain_text(file) else words)]
-    splits = {"train", *_HELD_OUT}.intersection(map(str.lower, words))
+    splits = set(SPLITS).intersection(map(str.lower, words))
     return splits.pop() if len(splits) == 1 and ending(file) not in _DOCUMENTS else None
 
 
-def _all_files(path: Path) -> list[Path]:
-    """The file itself, or the data files at any depth of a folder, without hidden ones and the likes of a README."""
+def visible_files(path: Path) -> list[Path]:
+    """The file itself, or the files at any depth of a folder and the folders that it links to, without hidden ones."""
     if not path.exists():
         raise PruningError(f"There is no file or folder {str(path)!r}.")
-    inside = (file for file in sorted(path.rglob("*")) if not any(p[0] == "." for p in file.relative_to(path).parts))
-    files = [file for file in (inside if path.is_dir() else [path]) if file.is_file() and is_data_file(file)]
+    files, seen = [], set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        is_new = os.path.realpath(folder) not in seen
+        seen.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if is_new and name[0] != ".")
+        files += [Path(folder, name) for name in names if is_new and name[0] != "."]
+    return sorted(files) if path.is_dir() else [path]
+
+
+def _all_files(path: Path) -> list[Path]:
+    """The files of text and the tables among them, without the likes of a README."""
+    files = [file for file in visible_files(path) if is_data_file(file) and file.is_file()]
     if not files:
         raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_ENDINGS)}.")
     return [file for file in files if _uncompressed(file).stem.lower() not in _ABOUT_THE_DATA] or files

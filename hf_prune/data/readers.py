@@ -13,22 +13,33 @@ import mmap
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 from ..support.errors import PruningError, suggest
+from .columns import by_plain_name, plain
+from .conll import conll_rows, looks_like_conll
 from .files import (
     COMPRESSIONS,
+    CONLL_ENDINGS,
+    HELD_OUT,
     JSON_ENDINGS,
     SEPARATORS,
+    SPLITS,
+    check_split,
     data_files,
     ending,
+    is_data_file,
     is_plain_text,
     is_saved_data_set,
     split_files,
+    split_of,
+    visible_files,
 )
+from .folders import file_rows, file_splits, names_media, with_full_paths
 from .formats import Row, csv_rows, decode, json_rows, text_rows
+from .media import Medium, media_in, medium_of_file
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -70,17 +81,73 @@ def _mapped(file: IO[bytes]) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def read_path(path: Path, split: str | None = None) -> list[Table]:
-    """A table for each kind of file. The cells of a CSV file are text."""
+def read_path(path: Path, split: str | None = None, media: Collection[Medium] = tuple(Medium)) -> list[Table]:
+    """A table for each kind of file, or one of a folder's files of these `media`. The cells of a CSV file are text."""
     import datasets
 
     if is_saved_data_set(path):
         saved = datasets.load_from_disk(str(path))
         return [pick_split(saved, split, repr(str(path))) if isinstance(saved, Mapping) else saved]
+    if media and (table := _read_media(path, split, media)):
+        return [table]
     by_ending: dict[str, list[Path]] = {}
     for file in data_files(path, split):
         by_ending.setdefault(ending(file), []).append(file)
     return list(map(_read_table, by_ending.values()))
+
+
+def _read_media(path: Path, split: str | None, media: Collection[Medium]) -> Rows | None:
+    """The rows of the tables that list a folder's images or clips, or else a row for each. None if it has none."""
+    everything = visible_files(path)
+    files = [file for file in everything if medium_of_file(file) in media]
+    if not files:
+        return None
+    folder = path if path.is_dir() else path.parent
+    splits = file_splits(files, folder)
+    tables = [file for file in everything if is_data_file(file) and not is_plain_text(file)]
+    listings = [table for table in tables if _lists_media(table)]
+    others = [table for table in tables if table not in listings]
+    if any(ending(table) == ".parquet" or (not (splits or listings) and split_of(table, folder)) for table in others):
+        return None  # a data set of tables, with a few pictures beside them
+    by_path = {os.path.abspath(file): name for file, name in splits.items()}
+    rows = [_with_split(row, split_of(table, folder), by_path) for table in listings for row in _listed_rows(table)]
+    listed_splits = {row.get("split") for row in rows}
+    unlisted = [file for file in files if not rows or (file in splits and splits[file] not in listed_splits)]
+    rows += file_rows(unlisted, folder, splits)
+    names = list(dict.fromkeys(str(row["split"]) for row in rows if "split" in row))
+    if split is not None and names:
+        check_split(split, names, path)
+        rows = [row for row in rows if row.get("split") == split]
+    elif "train" in names:
+        rows = [row for row in rows if row.get("split") not in HELD_OUT]
+    return Rows({key: value for key, value in row.items() if key != "split"} for row in rows)
+
+
+def _lists_media(table: Path) -> bool:
+    """Whether it is a folder's metadata, or else names a media file in its first rows."""
+    if plain(table.name).startswith("metadata."):
+        return True
+    try:
+        rows = [] if ending(table) == ".parquet" else list(itertools.islice(_read_rows(table), _BLOCK_ROWS))
+    except PruningError:
+        if split_of(table, table.parent):
+            raise
+        return False  # a stray file
+    return any(map(names_media, rows))
+
+
+def _listed_rows(table: Path) -> Sequence[Row]:
+    if ending(table) != ".parquet":
+        return list(_read_table([table]))
+    return [with_full_paths(row, table.parent) for row in _read_parquet([table]).to_list()]
+
+
+def _with_split(row: Row, of_table: str | None, of_files: Mapping[str, str]) -> Row:
+    """A row's split is in its own column, in the name of its table, or in the folder of its file."""
+    own = plain(row.pop(by_plain_name(row).get("split", ""), ""))
+    of_file = next((of_files.get(str(cell)) for medium in Medium for cell in media_in(row, medium)), None)
+    split = own if own in SPLITS else of_table or of_file
+    return {**row, "split": split} if split else row
 
 
 def read_split(data: str | os.PathLike[str], split: str) -> Table:
@@ -141,10 +208,12 @@ def _read_rows(file: Path) -> Iterator[Row]:
     try:
         with pyarrow.input_stream(file, COMPRESSIONS.get(file.suffix.lower())) as stream:
             text = decode(stream.read())
-        if ending(file) in SEPARATORS:
-            yield from csv_rows(text, SEPARATORS[ending(file)])
+        if ending(file) in CONLL_ENDINGS or (ending(file) in (".txt", ".tsv") and looks_like_conll(text)):
+            yield from conll_rows(text)
+        elif ending(file) in SEPARATORS:
+            yield from (with_full_paths(row, file.parent) for row in csv_rows(text, SEPARATORS[ending(file)]))
         elif ending(file) in JSON_ENDINGS:
-            yield from json_rows(text)
+            yield from (with_full_paths(row, file.parent) for row in json_rows(text))
         else:
             yield from text_rows(text)
     except MemoryError as error:

@@ -1,10 +1,10 @@
-"""Where text comes from: lists, files, folders, data sets, the Hub, and weighted mixes of them."""
+"""Where data comes from: lists, files, folders, data sets, the Hub, and weighted mixes of them."""
 
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -14,6 +14,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from ..support.checks import Settings
 from ..support.errors import PruningError
 from .files import data_files, is_data_file, local_copy
+from .media import Medium, medium_of, undecoded
 from .python_corpus import python_corpus
 from .readers import pick_split, read_path, read_split
 
@@ -24,12 +25,12 @@ _ITEMS_LOOKED_AT = 100
 
 @dataclass
 class TextSource(Settings):
-    """One source of text, and how to read it.
+    """One source of data, and how to read it.
 
     Args:
-        data: Strings or conversations, a file or folder, a `datasets` data set, a Hub data set id, or "python".
+        data: Texts, chats, images or clips, a file or folder, a `datasets` data set, a Hub data set id, or "python".
         weight: Its share of the samples in a mix.
-        column: The column with the text or the chat messages. Default: the one with a usual name, or the only one.
+        column: The column with the text, chat messages, caption or transcript. Default: the one with a usual name.
         template: Builds the text from several columns, as in "Q: {question} A: {answer}".
         name: The configuration of a Hub data set. It may also follow the id, as in "allenai/c4:en".
         split: The split of a Hub data set, a `DatasetDict` or a folder. Default: "train", if there are several.
@@ -114,6 +115,8 @@ def _lists_sources(data: object) -> TypeGuard[Iterable[object]]:
 
 
 def _is_source(item: object) -> bool:
+    if medium_of(item[0] if isinstance(item, tuple) and item else item):
+        return False
     if isinstance(item, str):
         exists = any(map(str.isalnum, item)) and os.path.exists(os.path.expanduser(item))
         is_one_word = re.fullmatch(r"\S+", item) and "://" not in item
@@ -126,29 +129,36 @@ def _as_source(item: object) -> TextSource:
     return item if isinstance(item, TextSource) else TextSource(*item) if isinstance(item, tuple) else TextSource(item)
 
 
-def open_tables(source: TextSource) -> list[Iterable[object]]:
-    """Return the source's rows, as one table for each kind of file in it."""
+def is_indexed(table: Iterable[object]) -> TypeGuard[Sequence[object]]:
+    return isinstance(table, Sized) and hasattr(table, "__getitem__")
+
+
+def open_tables(source: TextSource, media: Collection[Medium] = ()) -> list[Iterable[object]]:
+    """Return the source's rows, as one table for each kind of file in it. Of a folder, files of these `media` count."""
     data = source.data
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         if os.fspath(data) and os.path.exists(path):
-            return list(read_path(path, source.split))
+            return list(map(undecoded, read_path(path, source.split, media)))
         data = _load_from_hub(source, streaming=True)
     if not isinstance(data, Mapping):
         if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
             raise PruningError(f"Expected texts, a file, a folder or a data set, not {data!r:.80}.")
-        return [data]
+        return [undecoded(data)]
     if not all(hasattr(table, "column_names") for table in data.values()):
         raise PruningError("A dict must map sources to weights. Put a batch of model inputs in a list.")
-    return [pick_split(data, source.split, source.label)]
+    return [undecoded(pick_split(data, source.split, source.label))]
 
 
 def open_split(name: str | os.PathLike[str], split: str, root: str | None = None, streaming: bool = True) -> Any:
-    """One table: a file, or a split of a folder or of a Hub data set. `root` is a folder of local copies."""
+    """One table: a file, or a split of a folder or of a Hub data set. `root` is a folder of local copies.
+
+    Images and clips come as paths or bytes, for `encode_rows`, `read_image` and `read_audio`.
+    """
     source = located(TextSource(name, split=split), root)
     if source.is_on_hub:
-        return pick_split(_load_from_hub(source, streaming), split, source.label)
-    return read_split(source.data, split)
+        return undecoded(pick_split(_load_from_hub(source, streaming), split, source.label))
+    return undecoded(read_split(source.data, split))
 
 
 def located(source: TextSource, root: str | os.PathLike[str] | None) -> TextSource:
@@ -166,7 +176,7 @@ def is_hub_id(name: str) -> bool:
         validate_repo_id(name)
     except HFValidationError:
         return False
-    return not is_data_file(Path(name)) and not os.path.exists(name)
+    return not (is_data_file(Path(name)) or medium_of(name) or os.path.exists(name))
 
 
 def _load_from_hub(source: TextSource, streaming: bool) -> Any:

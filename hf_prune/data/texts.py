@@ -3,7 +3,7 @@
 import array
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..support.errors import PruningError
 from ..support.sentence import Pipeline
 from .chats import template_adds_bos
 from .rows import row_text
-from .sources import as_mix, open_tables
+from .sources import TextSource, as_mix, is_indexed, open_tables
 
 _MOST_TOKENS = 1 << 24
 #: Rows are read in runs, so that a document that is split over rows keeps its context.
@@ -38,26 +38,45 @@ def sample_texts(
     With `pack`, texts are joined and cut into full chunks. Without, each text is a sequence of its own, and as many
     are drawn as hold the same number of tokens. An `embedder` encodes them in its own way, with its prompt.
     """
+    return [
+        ids
+        for source, share in shares_of(data, samples, length)
+        for ids in draw_texts(open_tables(source), source, tokenizer, share, length, random.Random(seed), pack, embedder)
+    ]
+
+
+def shares_of(data: object, samples: int, length: int) -> Iterator[tuple[TextSource, int]]:
+    """Each source of a mix, and how many of the samples come from it."""
     if samples * length > _MOST_TOKENS:
         raise PruningError(f"{samples:,} samples of {length:,} tokens are over the limit of {_MOST_TOKENS:,} tokens.")
     sources = as_mix(data)
     bounds = [0.0, *itertools.accumulate(source.weight for source in sources)]
-    sequences = []
     for source, (start, end) in zip(sources, itertools.pairwise(bounds), strict=True):
-        share = round(samples * end / bounds[-1]) - round(samples * start / bounds[-1])
-        rng = random.Random(seed)
-        pool: list[str] = []
-        for table in open_tables(source):
-            texts = (row_text(row, source, tokenizer) for row in _drawn_rows(table, rng))
-            pool += _limited(filter(None, texts), max(share, 1) * length * _POOL_CHARACTERS)
-        if not pool:
-            raise PruningError(f"There is no text in {source.label}.")
-        if pack:
-            sequences += _packed(pool, tokenizer, share, length, rng)
-        else:
-            rng.shuffle(pool)
-            sequences += _first_tokens(_separate(map(str.strip, pool), tokenizer, length, embedder), share * length)
-    return [torch.tensor(ids) for ids in sequences]
+        yield source, round(samples * end / bounds[-1]) - round(samples * start / bounds[-1])
+
+
+def draw_texts(
+    tables: Iterable[Iterable[object]],
+    source: TextSource,
+    tokenizer: PreTrainedTokenizerBase,
+    samples: int,
+    length: int,
+    rng: random.Random,
+    pack: bool,
+    embedder: Pipeline | None,
+) -> list[Tensor]:
+    """The share of one source, from its tables."""
+    pool: list[str] = []
+    for table in tables:
+        texts = (row_text(row, source, tokenizer) for row in _drawn_rows(table, rng))
+        pool += _limited(filter(None, texts), max(samples, 1) * length * _POOL_CHARACTERS)
+    if not pool:
+        raise PruningError(f"There is no text in {source.label}.")
+    if pack:
+        return list(map(torch.tensor, _packed(pool, tokenizer, samples, length, rng)))
+    rng.shuffle(pool)
+    encoded = _separate(map(str.strip, pool), tokenizer, length, embedder)
+    return list(map(torch.tensor, _first_tokens(encoded, samples * length)))
 
 
 def _packed(
@@ -116,7 +135,7 @@ def _limited(texts: Iterator[str], characters: int) -> Iterator[str]:
 
 def _drawn_rows(table: Iterable[object], rng: random.Random) -> Iterator[object]:
     """Runs of rows in random order, or a stream from its start."""
-    if not (isinstance(table, Sized) and hasattr(table, "__getitem__")):
+    if not is_indexed(table):
         yield from table
         return
     starts = list(range(0, len(table), _RUN))

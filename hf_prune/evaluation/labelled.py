@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
 from ..calibration.batches import Batch, context_length, resolve_tokenizer
 from ..data.columns import LABEL_COLUMNS, by_plain_name
+from ..data.images import read_image
 from ..data.labels import class_names, class_numbers, declared_names
+from ..data.media import Medium, media_in
 from ..data.rows import clean_text
 from ..data.sources import open_split
 from ..support.errors import PruningError
@@ -107,11 +108,11 @@ def _encode(model: nn.Module, rows: list[Mapping[str, object]], label: str, proc
         length = min(context_length(model), tokenizer.model_max_length)
         return tokenizer(*texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
     column = others[0] if len(others) == 1 else _column(rows[0], _IMAGES, "input")
-    images = [cell for row in rows if isinstance(cell := row[column], Image)]
+    images = [cell for row in rows for cell in media_in({column: row[column]}, Medium.IMAGE)]
     if not isinstance(processor, BaseImageProcessor) or len(images) < len(rows):
         raise PruningError(f"This model needs images in the column {column!r}, and its image processor as tokenizer=.")
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
-    return processor([image.convert(mode) for image in images], return_tensors="pt")
+    return processor([read_image(image, mode) for image in images], return_tensors="pt")
 
 
 def _padding_tokenizer(model: nn.Module, processor: object) -> PreTrainedTokenizerBase:
