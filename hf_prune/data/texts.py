@@ -41,7 +41,9 @@ def sample_texts(
     return [
         ids
         for source, share in shares_of(data, samples, length)
-        for ids in draw_texts(open_tables(source), source, tokenizer, share, length, random.Random(seed), pack, embedder)
+        for ids in draw_texts(
+            open_tables(source), source, tokenizer, share, length, random.Random(seed), pack, embedder
+        )
     ]
 
 
