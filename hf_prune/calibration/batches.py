@@ -31,7 +31,7 @@ from ..support.errors import PruningError
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8
 _MAX_INPUTS = 100_000
-_MAIN_INPUTS = {"input_ids", "pixel_values", "input_features", "input_values"}
+_MEDIA_INPUTS = {"pixel_values", "input_features", "input_values"}
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 #: The key for the one positional input of a plain module.
 _POSITIONAL = ""
@@ -122,6 +122,7 @@ def describe_batches(batches: list[Batch], data: object) -> JsonObject:
     """What a model card says of the data that these batches were read from."""
     is_inputs = _is_model_input(data[0] if isinstance(data, list | tuple) else data)
     others = {key for b in batches for key, v in b.inputs.items() if torch.is_tensor(v) and v.ndim > 2 and key}
+    others |= {key for batch in batches for key in batch.inputs.keys() & _MEDIA_INPUTS}
     return {
         "sources": name_data(TextSource(batches) if is_inputs else data),
         "samples": sum(len(batch.indices) for batch in batches),
@@ -161,7 +162,7 @@ def vocabulary_size(model: nn.Module) -> int | None:
 
 def _is_model_input(item: object) -> bool:
     if isinstance(item, Mapping):
-        if any(map(medium_of, [item, *item.values()])) and not item.keys() & _MAIN_INPUTS:
+        if any(map(medium_of, [item, *item.values()])) and not item.keys() & {"input_ids", *_MEDIA_INPUTS}:
             return False
         return "input_ids" in item or any(isinstance(value, Tensor | np.ndarray) for value in item.values())
     if isinstance(item, list | tuple) and item:
@@ -180,10 +181,10 @@ def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: in
     batches = []
     for members in by_shape.values():
         first = members[0][1]
-        tokens = first["input_ids"].numel() if "input_ids" in first else _BATCH_TOKENS // _BATCH_SAMPLES
+        tokens = first["input_ids"].numel() if "input_ids" in first else 0
+        if not tokens or first.keys() & _MEDIA_INPUTS:
+            tokens = max(tokens, _BATCH_TOKENS // _BATCH_SAMPLES)
         size = batch_size or max(_BATCH_TOKENS // tokens, 1)
-        if "input_ids" in first and not batch_size and first.keys() & _MAIN_INPUTS - {"input_ids"}:
-            size = min(size, _BATCH_SAMPLES)
         if any(isinstance(value, Tensor) and len(value) != 1 for value in first.values()):
             size = 1  # its images have rows of their own, so that a batch could not be taken apart again
         for start in range(0, len(members), size):

@@ -17,6 +17,7 @@ from .processors import needs_media, reads_pairs, takes
 from .rows import caption_of, row_text
 from .sources import DEFAULT_MIX, TextSource, is_indexed, open_tables
 from .texts import draw_texts, shares_of
+from .transcripts import transcribes
 
 #: So many rows of a table show what kind of data it holds.
 _ROWS_LOOKED_AT = 32
@@ -38,10 +39,10 @@ def draw_samples(encoder: Encoder, data: object, samples: int, seed: int, pack: 
             "inputs, as calibration= or --calibration, and as the data of healing."
         )
     for source, share in shares_of(DEFAULT_MIX if data is None else data, samples, encoder.length):
-        heads, tables = zip(*map(_peek, open_tables(source, encoder.media)), strict=True)
+        heads, tables = zip(*map(_peek, open_tables(source, encoder.media, needs_media(encoder.model))), strict=True)
         rng = random.Random(seed)
         if needs_media(encoder.model) or any(_is_more_than_text(encoder, r, source) for h in heads for r in h):
-            yield from _draw_rows(encoder, tables, source, share, rng)
+            yield from _draw_rows(encoder, tables, source, share, rng) if share else ()
         else:
             yield from draw_texts(tables, source, encoder.tokenizer, share, encoder.length, rng, pack, encoder.embedder)
 
@@ -80,20 +81,20 @@ def _is_more_than_text(encoder: Encoder, row: object, source: TextSource) -> boo
 def _draw_rows(
     encoder: Encoder, tables: Iterable[Iterable[object]], source: TextSource, share: int, rng: random.Random
 ) -> Iterator[Inputs]:
-    room, is_empty = share * encoder.length, True
+    room = share * encoder.length
     for table, row in _shuffled(list(tables), rng):
         # A few long recordings give as many pieces as the sample needs.
         pieces = math.ceil(share / len(table)) if isinstance(table, Sized) else 1
         for part in _samples_in(encoder, row, source, pieces, rng):
-            if room <= 0:
-                return
-            inputs, is_empty = encoder.encode(part, source, table), False
-            room -= encoder.length if encoder.media_in(part) else inputs["input_ids"].numel()
+            inputs = encoder.encode(part, source, table)
+            if transcribes(encoder.model) and "labels" not in inputs:
+                inputs["labels"] = encoder.transcripts.own_labels(inputs)
             yield inputs
+            room -= encoder.length if encoder.media_in(part) else inputs["input_ids"].numel()
             if room <= 0:
                 return
-    if is_empty:
-        raise PruningError(f"There is no {encoder.reads if needs_media(encoder.model) else 'text'} in {source.label}.")
+    if room == share * encoder.length:
+        raise PruningError(f"Every row of {source.label} is empty, and this model reads {encoder.reads}.")
 
 
 def _shuffled(tables: list[Iterable[object]], rng: random.Random) -> Iterator[tuple[Iterable[object], object]]:
@@ -114,7 +115,7 @@ def _samples_in(encoder: Encoder, row: object, source: TextSource, pieces: int, 
     """The rows to encode for one row of data: none for an empty one, and several for a long clip or a pair."""
     if media := encoder.media_in(row):
         clips, row = media.get(Medium.AUDIO, []), as_row(row)
-        hears_words = takes(encoder.model, "decoder_input_ids") and caption_of(row, source)
+        hears_words = transcribes(encoder.model) and caption_of(row, source)
         if len(clips) == 1 and not (hears_words or takes(encoder.model, "input_ids")):
             return _pieces_of(encoder, clips[0], pieces, rng)
         return [row]

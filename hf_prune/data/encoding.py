@@ -14,7 +14,7 @@ from ..support.sentence import embedder_of
 from .audio import read_audio
 from .images import read_image
 from .labels import declared_names
-from .media import Medium, media_in, medium_of, name_of, undecoded
+from .media import Medium, is_media_path, media_in, medium_of, name_of, undecoded
 from .media_chats import chat_about, media_in_chat
 from .pairs import paired_texts
 from .processors import (
@@ -30,7 +30,7 @@ from .processors import (
 )
 from .rows import caption_of, clean_text, row_text
 from .sources import TextSource
-from .transcripts import Transcripts
+from .transcripts import Transcripts, transcribes
 
 Inputs: TypeAlias = dict[str, Tensor]
 #: The keyword under which a processor takes each medium.
@@ -52,7 +52,8 @@ def as_row(item: object) -> object:
     """A lone image or clip, or one with its class or text as torch's data sets give it, as a row of a table."""
     cell, *rest = item if isinstance(item, tuple | list) and len(item) == 2 else [item]
     is_row = isinstance(cell, Mapping) and not cell.keys() <= {"path", "bytes", "array", "sampling_rate"}
-    if is_row or (medium := medium_of(cell)) is None:
+    is_text = isinstance(cell, str) and len(cell.split()) > 1 and not is_media_path(cell, "")
+    if is_row or is_text or (medium := medium_of(cell)) is None:
         return item
     return {str(medium): cell, **{"text" if isinstance(value, str) else "label": value for value in rest}}
 
@@ -75,13 +76,14 @@ class Encoder:
         return resolve_processor(self.model, self._given)
 
     @functools.cached_property
-    def _transcripts(self) -> Transcripts:
-        return Transcripts(self.model, self.tokenizer)
+    def transcripts(self) -> Transcripts:
+        return Transcripts(self.model)
 
     @property
     def reads(self) -> str:
         """For a message."""
-        return " or ".join(map(_KEYWORDS.__getitem__, self.media)) or getattr(self.model, "main_input_name", "text")
+        main = self.model.main_input_name if needs_media(self.model) else "text"
+        return " or ".join(_KEYWORDS[medium] for medium in self.media) or main
 
     @property
     def sampling_rate(self) -> int:
@@ -160,8 +162,8 @@ class Encoder:
 
     def _media_alone(self, row: object, media: Mapping[Medium, list[object]], source: TextSource) -> Inputs:
         inputs = self._features(media)
-        if takes(self.model, "decoder_input_ids") and self.model.can_generate() and (text := caption_of(row, source)):
-            inputs["labels"] = self._transcripts.labels(text, inputs)
+        if transcribes(self.model) and (text := caption_of(row, source)):
+            inputs["labels"] = self.transcripts.labels(text, inputs, self.tokenizer)
         return inputs
 
     def _towers(self, text: str, media: Mapping[Medium, list[object]]) -> Inputs:

@@ -37,6 +37,10 @@ def is_plain_text(path: Path) -> bool:
     return ending(path) in (".txt", *_DOCUMENTS)
 
 
+def is_about_the_data(path: Path) -> bool:
+    return _uncompressed(path).stem.lower() in _ABOUT_THE_DATA
+
+
 def is_saved_data_set(path: Path) -> bool:
     """Whether `save_to_disk` wrote this folder."""
     return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
@@ -109,4 +113,4 @@ def _all_files(path: Path) -> list[Path]:
     files = [file for file in visible_files(path) if is_data_file(file) and file.is_file()]
     if not files:
         raise PruningError(f"{str(path)!r} holds no file that ends in one of {', '.join(_ENDINGS)}.")
-    return [file for file in files if _uncompressed(file).stem.lower() not in _ABOUT_THE_DATA] or files
+    return [file for file in files if not is_about_the_data(file)] or files

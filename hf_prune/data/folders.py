@@ -1,19 +1,14 @@
 """Folders of images or audio, laid out as `datasets` describes: the split, class and text of each file."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .columns import plain
+from .columns import CHAT_COLUMNS, plain
 from .files import SPLITS
 from .formats import Row, decode
-from .media import medium_of_file
-
-#: The keys under which a row, or a part of a chat message, names its files.
-_PATH_KEYS = {
-    *("file_name", "file_names", "filename", "file", "path", "file_path", "filepath", "url", "image_url"),
-    *("image", "images", "img", "image_path", "image_file_name", "audio", "audios", "audio_path", "audio_filepath"),
-}
+from .media import is_media_path, medium_of_file
 
 
 def file_splits(files: Sequence[Path], folder: Path) -> dict[Path, str]:
@@ -29,7 +24,7 @@ def file_splits(files: Sequence[Path], folder: Path) -> dict[Path, str]:
     return {}
 
 
-def file_rows(files: Sequence[Path], folder: Path, splits: dict[Path, str]) -> Iterator[Row]:
+def file_rows(files: Sequence[Path], folder: Path, splits: Mapping[Path, str]) -> Iterator[Row]:
     """A row for each file. Its subfolder is its `label`, and a .txt file of the same name its `text`."""
     classes = {file: file.parent.name for file in files if file.parent != folder}
     classes = {file: name for file, name in classes.items() if plain(name) != splits.get(file)}
@@ -53,19 +48,30 @@ def with_full_paths(row: Row, folder: Path) -> Row:
             return {name: resolved(part, name) for name, part in value.items()}
         if isinstance(value, list):
             return [resolved(part, key) for part in value]
-        if not _is_path(key, value) or "://" in str(value):
+        if not medium_of_file(value) or "://" in str(value):
             return value
-        return os.path.abspath(folder / os.path.expanduser(str(value).strip().replace("\\", "/")))
+        path = os.path.abspath(folder / os.path.expanduser(str(value).strip().replace("\\", "/")))
+        return path if is_media_path(path, key) else value
 
     return {name: resolved(cell, name) for name, cell in row.items()}
 
 
+def with_found_files(rows: Sequence[Row], files: Sequence[Path]) -> Iterator[Row]:
+    """A table may give bare names for files in a subfolder, as Common Voice does. Such a name must be unique."""
+    uses = Counter(file.name for file in files)
+    by_name = {file.name: os.path.abspath(file) for file in files if uses[file.name] == 1}
+    for row in rows:
+        missing = {
+            key: str(cell) for key, cell in row.items() if is_media_path(cell, key) and not os.path.exists(str(cell))
+        }
+        yield row | {key: by_name.get(os.path.basename(path), path) for key, path in missing.items()}
+
+
 def names_media(value: object, key: str = "") -> bool:
-    """Whether a row names a media file, at any depth."""
+    """Whether a row names a media file, in a column or in a conversation."""
     if isinstance(value, dict):
         return any(names_media(part, name) for name, part in value.items())
-    return any(names_media(part, key) for part in value) if isinstance(value, list) else _is_path(key, value)
-
-
-def _is_path(key: str, value: object) -> bool:
-    return plain(key).replace(" ", "_") in _PATH_KEYS and bool(medium_of_file(value))
+    if isinstance(value, list):
+        may_be_chat = plain(key) in (*CHAT_COLUMNS, "content", "text")
+        return any(names_media(part, key) for part in value if may_be_chat or not isinstance(part, dict))
+    return is_media_path(value, key)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import PIL.Image
 
 from ..support.errors import PruningError
-from .columns import plain
+from .columns import CAPTION_COLUMNS, TEXT_COLUMNS, plain
 
 AnyTable = TypeVar("AnyTable")
 
@@ -32,12 +32,24 @@ _COLUMNS = {
     **dict.fromkeys(("image", "images", "img"), Medium.IMAGE),
     **dict.fromkeys(("audio", "audios"), Medium.AUDIO),
 }
+#: The keys under which a row, or a part of a chat message, names its files.
+_PATH_KEYS = {
+    *("file_name", "file_names", "filename", "file", "path", "file_path", "filepath", "url", "image_url"),
+    *("image", "images", "img", "image_path", "image_file_name", "audio", "audios", "audio_path", "audio_filepath"),
+}
 
 
 def medium_of_file(name: object) -> Medium | None:
     """By the ending of a path. None for anything else."""
     is_path = isinstance(name, str | os.PathLike)
     return _BY_ENDING.get(os.path.splitext(str(name).strip())[1].lower()) if is_path else None
+
+
+def is_media_path(cell: object, column: str) -> bool:
+    """A text may end in ".png" too. So it takes a column with a usual name for paths, or else a file that exists."""
+    if not medium_of_file(cell) or (name := plain(column).replace(" ", "_")) in (*TEXT_COLUMNS, *CAPTION_COLUMNS):
+        return False
+    return name in _PATH_KEYS or isinstance(cell, os.PathLike) or os.path.isfile(os.path.expanduser(str(cell)))
 
 
 def medium_of(cell: object) -> Medium | None:
@@ -49,7 +61,7 @@ def medium_of(cell: object) -> Medium | None:
     return medium_of_file(cell)
 
 
-def is_stored(cell: object) -> bool:
+def _is_stored(cell: object) -> bool:
     """Whether it is a file's content, as `datasets` stores that."""
     return isinstance(cell, bytes) or (isinstance(cell, Mapping) and isinstance(cell.get("bytes"), bytes))
 
@@ -60,7 +72,9 @@ def media_in(row: Mapping[str, object], medium: Medium) -> list[object]:
     for column in columns:
         value, named = row[column], _COLUMNS.get(plain(column))
         cells = [cell for cell in (value if isinstance(value, list) else [value]) if not _is_empty(cell)]
-        if cells and (medium_of(cells[0]) or named or (medium if is_stored(cells[0]) else None)) is medium:
+        if not cells or (isinstance(cells[0], str) and not (named or is_media_path(cells[0], column))):
+            continue
+        if (medium_of(cells[0]) or named or (medium if _is_stored(cells[0]) else None)) is medium:
             return cells
     return []
 

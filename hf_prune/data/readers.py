@@ -30,6 +30,7 @@ from .files import (
     check_split,
     data_files,
     ending,
+    is_about_the_data,
     is_data_file,
     is_plain_text,
     is_saved_data_set,
@@ -37,7 +38,7 @@ from .files import (
     split_of,
     visible_files,
 )
-from .folders import file_rows, file_splits, names_media, with_full_paths
+from .folders import file_rows, file_splits, names_media, with_found_files, with_full_paths
 from .formats import Row, csv_rows, decode, json_rows, text_rows
 from .media import Medium, media_in, medium_of_file
 
@@ -81,14 +82,19 @@ def _mapped(file: IO[bytes]) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def read_path(path: Path, split: str | None = None, media: Collection[Medium] = tuple(Medium)) -> list[Table]:
-    """A table for each kind of file, or one of a folder's files of these `media`. The cells of a CSV file are text."""
+def read_path(
+    path: Path, split: str | None = None, media: Collection[Medium] = tuple(Medium), media_only: bool = False
+) -> list[Table]:
+    """A table for each kind of file, or one of a folder's files of these `media`. The cells of a CSV file are text.
+
+    A folder may be one of texts with a few pictures among them. With `media_only` it is never read as that.
+    """
     import datasets
 
     if is_saved_data_set(path):
         saved = datasets.load_from_disk(str(path))
         return [pick_split(saved, split, repr(str(path))) if isinstance(saved, Mapping) else saved]
-    if media and (table := _read_media(path, split, media)):
+    if media and (table := _read_media(path, split, media, media_only)):
         return [table]
     by_ending: dict[str, list[Path]] = {}
     for file in data_files(path, split):
@@ -96,7 +102,7 @@ def read_path(path: Path, split: str | None = None, media: Collection[Medium] = 
     return list(map(_read_table, by_ending.values()))
 
 
-def _read_media(path: Path, split: str | None, media: Collection[Medium]) -> Rows | None:
+def _read_media(path: Path, split: str | None, media: Collection[Medium], media_only: bool) -> Rows | None:
     """The rows of the tables that list a folder's images or clips, or else a row for each. None if it has none."""
     everything = visible_files(path)
     files = [file for file in everything if medium_of_file(file) in media]
@@ -104,13 +110,17 @@ def _read_media(path: Path, split: str | None, media: Collection[Medium]) -> Row
         return None
     folder = path if path.is_dir() else path.parent
     splits = file_splits(files, folder)
-    tables = [file for file in everything if is_data_file(file) and not is_plain_text(file)]
-    listings = [table for table in tables if _lists_media(table)]
-    others = [table for table in tables if table not in listings]
-    if any(ending(table) == ".parquet" or (not (splits or listings) and split_of(table, folder)) for table in others):
-        return None  # a data set of tables, with a few pictures beside them
-    by_path = {os.path.abspath(file): name for file, name in splits.items()}
-    rows = [_with_split(row, split_of(table, folder), by_path) for table in listings for row in _listed_rows(table)]
+    stems = {file.with_suffix("") for file in files}  # a text or JSON file of the same name is about one file
+    texts = [file for file in everything if is_data_file(file) and file.with_suffix("") not in stems]
+    listings = [file for file in texts if not is_plain_text(file) and _lists_media(file)]
+    if any(ending(file) == ".parquet" and file not in listings for file in texts):
+        return None
+    if texts and not (listings or media_only) and _is_mainly_text(path, split, texts, files, splits):
+        return None
+    by_path, rows = {os.path.abspath(file): name for file, name in splits.items()}, []
+    for table in listings:
+        listed = with_found_files(_listed_rows(table), files)
+        rows += [_with_split(row, split_of(table, folder), by_path) for row in listed]
     listed_splits = {row.get("split") for row in rows}
     unlisted = [file for file in files if not rows or (file in splits and splits[file] not in listed_splits)]
     rows += file_rows(unlisted, folder, splits)
@@ -123,6 +133,16 @@ def _read_media(path: Path, split: str | None, media: Collection[Medium]) -> Row
     return Rows({key: value for key, value in row.items() if key != "split"} for row in rows)
 
 
+def _is_mainly_text(
+    folder: Path, split: str | None, texts: list[Path], media: list[Path], splits: Mapping[Path, str]
+) -> bool:
+    """Whether only texts make up the split or, with none, whether the texts have more rows than there are media."""
+    if split is not None:
+        return split in split_files(folder) and split not in splits.values()
+    rows = itertools.chain.from_iterable(_read_rows(file) for file in texts if not is_about_the_data(file))
+    return any(True for _ in itertools.islice(rows, len(media), None))
+
+
 def _lists_media(table: Path) -> bool:
     """Whether it is a folder's metadata, or else names a media file in its first rows."""
     if plain(table.name).startswith("metadata."):
@@ -130,7 +150,7 @@ def _lists_media(table: Path) -> bool:
     try:
         rows = [] if ending(table) == ".parquet" else list(itertools.islice(_read_rows(table), _BLOCK_ROWS))
     except PruningError:
-        if split_of(table, table.parent):
+        if split_of(table, table.parent) or ending(table) != ".json":
             raise
         return False  # a stray file
     return any(map(names_media, rows))

@@ -133,13 +133,13 @@ def is_indexed(table: Iterable[object]) -> TypeGuard[Sequence[object]]:
     return isinstance(table, Sized) and hasattr(table, "__getitem__")
 
 
-def open_tables(source: TextSource, media: Collection[Medium] = ()) -> list[Iterable[object]]:
-    """Return the source's rows, as one table for each kind of file in it. Of a folder, files of these `media` count."""
+def open_tables(source: TextSource, media: Collection[Medium] = (), media_only: bool = False) -> list[Iterable[object]]:
+    """Return the source's rows, as one table for each kind of file in it. `read_path` explains the options."""
     data = source.data
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         if os.fspath(data) and os.path.exists(path):
-            return list(map(undecoded, read_path(path, source.split, media)))
+            return list(map(undecoded, read_path(path, source.split, media, media_only)))
         data = _load_from_hub(source, streaming=True)
     if not isinstance(data, Mapping):
         if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):

@@ -129,7 +129,9 @@ METADATA = [
     {"metadata.jsonl": '{"file_name": "train/a.png", "text": "A"}\n{"file_name": "test/b.png", "text": "B"}'},
     {"train.tsv": "path\tsentence\ntrain/a.png\tA\n", "test.tsv": "path\tsentence\ntest/b.png\tB\n"},
     {"all.csv": "image,caption,split\ntrain/a.png,A,train\ntest/b.png,B,test\n"},
-    {"train/a.txt": "A\n", "test/b.txt": "B\n"},
+    {"labels.csv": "photo,text\ntrain/a.png,A\ntest/b.png,B\n", "coco.json": '{"images": [{"file_name": "a.png"}]}'},
+    {"train.csv": "filename,text\na.png,A\n", "test.csv": "filename,text\nb.png,B\n"},
+    {"train/a.json": '{"url": "none://a.png"}', "train/a.txt": "A\n", "test/b.txt": "B\n"},
 ]
 
 
@@ -188,3 +190,14 @@ def test_a_model_of_text_passes_over_the_pictures_in_a_folder_and_refuses_a_list
     assert pair[1].decode(read(tmp_path, pair=pair)[0]) == "Words"
     with pytest.raises(PruningError, match=r"does not read the image .*a\.png"):
         read([str(tmp_path / "a.png")], pair=pair)
+
+
+def test_a_folder_of_texts_stays_one_with_a_logo_in_it(tmp_path):
+    texts = [{"text": "Open logo.png"}, {"text": "logo.png"}]
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    pair = tiny_media.build("llava")
+    without_logo = read(tmp_path, pair=pair)
+    write_images(tmp_path, ["logo.png"])
+    assert torch.equal(read(tmp_path, pair=pair), without_logo)
+    assert list(open_split(tmp_path, "test")) == texts
+    assert torch.equal(read(tmp_path), read([picture()]))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import soundfile
 import torch
 import transformers
 
@@ -104,12 +105,10 @@ def test_whisper_decodes_the_prompt_of_generate_and_then_the_transcript():
 
 
 def test_a_long_clip_is_never_cut_from_its_transcript(tmp_path):
-    import soundfile
-
     model, processor = tiny_media.build("whisper")
     soundfile.write(tmp_path / "long.wav", tone(seconds=2.5), RATE)
-    [batch] = load_batches(model, Sampling(8, 64, None, 0), tmp_path, processor)
-    assert len(batch.indices) == 3
+    batches = load_batches(model, Sampling(8, 64, 1, 0), tmp_path, processor)
+    assert [batch.inputs["labels"][0, 1:3].tolist() for batch in batches] == [[262, 263]] * 3
     (tmp_path / "long.txt").write_text("All that is said in it.")
     with pytest.raises(PruningError, match=r"long\.wav.*2\.5 seconds.*hears 1 at once"):
         load_batches(model, Sampling(8, 64, None, 0), tmp_path, processor)
