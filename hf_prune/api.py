@@ -1,7 +1,10 @@
 """The entry points."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
+from collections.abc import Iterator
 from typing import TypeVar
 
 from torch import nn
@@ -11,6 +14,7 @@ from .calibration.statistics import Statistics
 from .config import PruningConfig, method_of
 from .engine import pending
 from .engine.job import PruningJob
+from .engine.trimming import TrimmingJob
 from .engine.upkeep import restore_masks
 from .layouts.masked import make_masked
 from .methods.during_training import TrainingConfig
@@ -41,15 +45,22 @@ def apply_pruning(
         config: The method and its settings.
         calibration: Data, in any form that `docs/calibration.md` lists, or what `calibrate` returned or saved.
             Default: a mix of web text, prose, maths and code from the Hub. Methods that need none ignore it.
-        tokenizer: For text. Default: the one saved with the model.
+        tokenizer: For text. Default: the one saved with the model. `structure="vocabulary"` needs it, and changes
+            it in place.
         distributed: Share the calibration among torchrun's processes. Each must make this call, with the same data.
     """
     inner = unwrapped(model)
     config = _checked(inner, config)
     if isinstance(config, TrainingConfig):
         pending.begin(inner, config)
-    else:
-        PruningJob(inner, config, calibration, tokenizer, process_group(inner, distributed)).prune()
+        return model
+    trimming, others = config.in_two_steps()
+    processes, texts = process_group(inner, distributed), calibration
+    if trimming and others and isinstance(calibration, Iterator):
+        texts, calibration = itertools.tee(calibration)
+    with TrimmingJob(inner, trimming, texts, tokenizer).applied() if trimming else contextlib.nullcontext():
+        if others:
+            PruningJob(inner, others, calibration, tokenizer, processes).prune()
     return model
 
 

@@ -16,9 +16,11 @@ from .structures.base import Target
 from .structures.routed import idle_parameters
 from .structures.structure import by_structure, recorded_targets
 from .structures.units import UnitTarget
+from .structures.vocabulary import trimmed_embeddings
 from .support.errors import PruningError
 from .support.sentence import unwrapped
 from .support.tables import format_bytes, format_flops, format_table
+from .support.trimmed import VOCABULARY, trimmed_size
 
 _PENDING = "Pruning is not finished. Train with PruningCallback, or call finalize_pruning."
 
@@ -33,6 +35,10 @@ class LayerRow:
     sparsity: float
     #: The units that each expert kept. A dense layer is one expert.
     widths: list[int] | None
+
+    @property
+    def items(self) -> str:
+        return "tokens" if self.kind == VOCABULARY else f"{self.kind}s"
 
 
 @dataclass
@@ -65,6 +71,9 @@ class PruningReport:
     #: The result of each round of IMP.
     rounds: list[JsonObject]
     notes: list[str]
+    #: The size of the vocabulary, if it was trimmed.
+    tokens_before: int | None = None
+    tokens_after: int | None = None
 
     def to_dict(self) -> JsonObject:
         return dataclasses.asdict(self)
@@ -78,6 +87,8 @@ class PruningReport:
         }
         if self.active_parameters_before == self.parameters_before:  # it has no experts
             del pairs["active per token"]
+        if self.tokens_before and self.tokens_after:
+            pairs["tokens in the vocabulary"] = (self.tokens_before, self.tokens_after, "{:,}".format)
         if self.flops_before and self.flops_after is not None:
             pairs["FLOPs per sample"] = (self.flops_before, self.flops_after, format_flops)
         rows = [[name, show(old), show(new), f"{new / old - 1:+.1%}"] for name, (old, new, show) in pairs.items()]
@@ -91,7 +102,7 @@ class PruningReport:
 
     def __str__(self) -> str:
         rows = [
-            [row.name, f"{row.size:,} {row.kind}s", f"{row.kept:,}", f"{row.sparsity:.1%}", _span(row.widths)]
+            [row.name, f"{row.size:,} {row.items}", f"{row.kept:,}", f"{row.sparsity:.1%}", _span(row.widths)]
             for row in self.layers
         ]
         table = format_table(["target", "size", "kept", "sparsity", "widths"], rows)
@@ -115,6 +126,9 @@ def pruning_report(model: nn.Module) -> PruningReport:
         )
     rows = {target: _row(target, record) for target in targets}
     latest = {t: row for t, row in rows.items() if record.targets[record.key(t.name)].step == len(record.configs) - 1}
+    vocabulary = _vocabulary_row(model, record)
+    is_trimmed_last = vocabulary and record.targets[vocabulary.name].step == len(record.configs) - 1
+    is_pruned = bool(targets or vocabulary)
     zeros = {key: tensor.numel() - int(tensor.count_nonzero()) for key, tensor in pruned.items()}
 
     tensors = _model_tensors(model)
@@ -123,8 +137,8 @@ def pruning_report(model: nn.Module) -> PruningReport:
     bitmasks = getattr(stored_shapes(model), "bitmasks", ())
     packed = [tensor for name, tensor in tensors.items() if name in bitmasks and id(tensor) in zeros]
     saving = sum(t.nbytes - packed_bytes(t.numel(), t.numel() - zeros[id(t)], t.itemsize) for t in packed)
-    before = max(record.parameters_before, parameters) if targets else parameters
-    removed_values = record.values_before - sum(tensor.numel() for tensor in tensors.values()) if targets else 0
+    before = max(record.parameters_before, parameters) if is_pruned else parameters
+    removed_values = record.values_before - sum(tensor.numel() for tensor in tensors.values()) if is_pruned else 0
     itemsize = next(iter(pruned.values()), next(model.parameters())).itemsize
     idle_before, idle_after = idle_parameters(model, record)
     return PruningReport(
@@ -135,7 +149,7 @@ def pruning_report(model: nn.Module) -> PruningReport:
         flops_before=record.flops[0] if record.flops else None,
         flops_after=record.flops[1] if record.flops else None,
         requested_sparsity=config.get("sparsity"),
-        sparsity=_sparsity(latest, record),
+        sparsity=vocabulary.sparsity if vocabulary and is_trimmed_last else _sparsity(latest, record),
         model_sparsity=1 - (parameters - sum(zeros.values())) / before,
         parameters_before=before,
         parameters_after=parameters - sum(zeros[id(tensor)] for tensor in packed),
@@ -144,9 +158,11 @@ def pruning_report(model: nn.Module) -> PruningReport:
         bytes_after=dense_bytes - saving,
         active_parameters_before=before - idle_before,
         active_parameters_after=parameters - idle_after,
-        layers=list(rows.values()),
+        layers=[*filter(None, [vocabulary]), *rows.values()],
         rounds=record.rounds,
         notes=_notes(record, list(latest), bool(packed)),
+        tokens_before=vocabulary.size if vocabulary else None,
+        tokens_after=vocabulary.kept if vocabulary else None,
     )
 
 
@@ -161,6 +177,14 @@ def _model_tensors(model: nn.Module) -> dict[str, Tensor]:
 def _row(target: Target, record: Record) -> LayerRow:
     size, kept = target.original_size(record), int(target.alive().count_nonzero())
     return LayerRow(target.name, target.kind, size, kept, 1 - kept / size, target.kept_widths())
+
+
+def _vocabulary_row(model: nn.Module, record: Record) -> LayerRow | None:
+    name, kept = trimmed_embeddings(record), trimmed_size(model)
+    if name is None or kept is None:
+        return None
+    size = record.targets[name].size
+    return LayerRow(name, VOCABULARY, size, kept, 1 - kept / size, None)
 
 
 def _sparsity(rows: dict[Target, LayerRow], record: Record) -> float:

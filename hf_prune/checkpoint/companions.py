@@ -20,6 +20,8 @@ from ..data.sources import is_hub_id
 from ..support.errors import PruningError
 from ..support.files import save_tensors
 from ..support.internals import optional_file
+from ..support.sentence import pipeline_of
+from ..support.trimmed import TRIMMED_TOKENIZER
 from .unloaded import CODE_KEYS
 
 Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
@@ -54,6 +56,7 @@ def files_in(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 def companions_of(model: PreTrainedModel, with_processor: bool) -> dict[str, Path]:
     """The companions in the folder or repository that the model was loaded from. Those on the Hub are downloaded."""
     origin = model.config.name_or_path
+    with_processor &= TRIMMED_TOKENIZER.get(model) is None  # those files hold the old vocabulary
     patterns = [*LICENCE_FILES, *(PROCESSOR_FILES if with_processor else ())]
     folder = _local_copy(origin, ["config.json", *patterns, *_PIPELINE_FILES])
     if folder is None or not (folder / "config.json").is_file():
@@ -86,6 +89,16 @@ def embedder_modules(name: str) -> dict[str, str]:
     kinds = {path: kind.rpartition(".")[2] for path, kind in types.items() if kind.startswith("sentence_transformers.")}
     is_known = len(kinds) == len(types) and set(kinds.values()) <= _EMBEDDER_MODULES
     return kinds if is_known and "Pooling" in kinds.values() else {}
+
+
+def unknown_modules(model: PreTrainedModel) -> list[str]:
+    """The class names of the sentence-transformers modules after the model that do more than pool and project."""
+    if pipeline := pipeline_of(model):
+        kinds = [type(module).__name__ for module in pipeline.following]
+    else:
+        folder = _local_copy(model.config.name_or_path, [MODULES_NAME])
+        kinds = [kind.rpartition(".")[2] for kind in (_modules(folder).values() if folder else ())]
+    return [kind for kind in kinds if kind not in _EMBEDDER_MODULES]
 
 
 def save_companions(files: Mapping[str, Path], processor: Processor | None, folder: Path) -> None:

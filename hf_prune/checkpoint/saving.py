@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..support.files import staged
@@ -15,9 +15,9 @@ def is_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 
 
-def save_whole(save: Callable[[Path], object], folder: str | os.PathLike[str]) -> None:
+def save_whole(save: Callable[[Path], object], folder: str | os.PathLike[str], stale: Iterable[Path] = ()) -> None:
     """transformers writes the config and deletes old shards first, and leaves an old single file to be loaded."""
-    outdated: list[Path] = []
+    outdated = list(stale)
     with staged(folder, outdated) as staging:
         save(staging)
         if any(is_weights(file.name) for file in staging.iterdir()):  # not for an adapter, a variant or another rank

@@ -28,9 +28,10 @@ def load_pipeline(name: str, model: PreTrainedModel) -> Pipeline:
     file = optional_file(name, SENTENCE_SETTINGS_NAME)
     settings = json.loads(Path(file).read_bytes()) if file else {}
     following = [_load_module(name, path, kind) for path, kind in embedder_modules(name).items()]
-    prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
+    prompts = settings.get("prompts") or {}
+    prompt = prompts.get(settings.get("default_prompt_name"))
     first = _AroundLoadedModel.load(name, model_kwargs={"loaded": model})
-    return Pipeline(first, following, prompt, settings.get("truncate_dim"))
+    return Pipeline(first, following, prompt, settings.get("truncate_dim"), list(prompts.values()))
 
 
 def _load_module(name: str, path: str, kind: str) -> nn.Module:

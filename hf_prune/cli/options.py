@@ -36,7 +36,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--structure",
         type=lambda text: [name.strip() for name in text.split(",")],
         action="extend",
-        help="unit, head, layer, several as in unit,head, or all; or expert, weight, or N:M such as 2:4",
+        help="unit, head, layer, several as in unit,head, or all; or vocabulary, expert, weight, or N:M such as 2:4",
     )
     parser.add_argument("--layout", help="compact, portable or masked")
     parser.add_argument("--scope", help="global or layer")

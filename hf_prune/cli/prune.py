@@ -20,7 +20,7 @@ from .values import setting, value
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or a Hub id")
-    amount = parser.add_argument_group("how much to prune: one of these")
+    amount = parser.add_argument_group("how much to prune: one of these, or none for --structure vocabulary")
     amount.add_argument("--sparsity", type=value, help="the share of the targets to remove: 0.25 or 25%%")
     amount.add_argument("--flops", type=value, help="the share of the whole model's FLOPs to keep: 0.5 or 50%%")
     amount.add_argument("--size", type=value, help="the share of its bytes to keep, or how many: 0.7 or 300MB")

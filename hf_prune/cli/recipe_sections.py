@@ -70,7 +70,9 @@ def calibration_for(
     configs: Iterable[PruningConfig], value: object, local_data: str | None
 ) -> str | list[TextSource] | None:
     """The default mix is only for configs that calibrate. Others count their costs on a made-up sample."""
-    return None if value is None and not any(map(calibrates, configs)) else read_calibration(value, local_data)
+    configs = list(configs)
+    has_default = any(map(calibrates, configs)) and not any(config.trims_vocabulary for config in configs)
+    return None if value is None and not has_default else read_calibration(value, local_data)
 
 
 def read_healing(values: object, calibration: object, local_data: str | None) -> Healing:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ..support.checks import check_number
 from ..support.errors import PruningError
+from ..support.trimmed import VOCABULARY
 
 #: A config takes exactly one of these.
 AMOUNTS = ("sparsity", "flops", "size", "speedup")
@@ -39,4 +40,4 @@ def describe_amount(config: Mapping[str, object]) -> str:
             return f"a size of {value}"
         if value is not None:
             return forms.get(name, "{:g} times the speed").format(value)
-    return "no sparsity"
+    return "a vocabulary for the calibration text" if config.get("structure") == VOCABULARY else "no sparsity"

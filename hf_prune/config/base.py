@@ -37,6 +37,7 @@ class PruningConfig(DerivedDefaults):
         structure: "weight", an N:M pattern such as "2:4" (N kept), "unit", "head", "layer" or "expert". A list of
             "unit", "head" and "layer" shares one budget, and `sparsity` is then a share of their parameters.
             With `flops`, `size` or `speedup` the default is "all": those of the three that the model allows.
+            "vocabulary" drops the tokens that text like the calibration's does not need, and needs no amount.
         group_size: Units go in groups of this many. Default: 64 in experts and with those three budgets, else 1.
         min_units: Each expert or layer keeps at least this many units. Default: one group.
         scope: "global" ranking, or the same share of each "layer".
@@ -136,6 +137,10 @@ class PruningConfig(DerivedDefaults):
             raise PruningError(f"{self.measure} needs a structure that changes shapes, not {self.structure!r}.")
         if method_solves(type(self)) and self.changes_shapes:
             raise PruningError(f"{type(self).__name__} returns weights, so it cannot prune {self.structure!r}.")
+        if self.trims_vocabulary and not self.has_other_structures:
+            for name in ("flops", "speedup", "target_modules", "exclude_modules"):
+                if getattr(self, name) is not None:
+                    raise PruningError(f"The vocabulary takes size, sparsity or no amount. It takes no {name}.")
 
     def _check_pattern(self, kept: int, run: int) -> None:
         implied = 1 - kept / run
@@ -194,7 +199,7 @@ class PruningConfig(DerivedDefaults):
 
     def needs_sparsity(self) -> bool:
         """Whether `sparsity` must be given."""
-        return not self.pattern
+        return not self.pattern and self.has_other_structures
 
     def prunes_whole_experts(self) -> bool:
         """Whether a layout of one shape may remove whole experts, as well as narrow them."""
@@ -228,6 +233,23 @@ class PruningConfig(DerivedDefaults):
     def changes_shapes(self) -> bool:
         """Whether units or experts go, rather than single weights."""
         return all(structure.changes_shapes for structure in self.chosen_structures())
+
+    @property
+    def trims_vocabulary(self) -> bool:
+        return any(structure.trims_tokenizer for structure in self.chosen_structures())
+
+    @property
+    def has_other_structures(self) -> bool:
+        """Whether it prunes more than the vocabulary."""
+        return not all(structure.trims_tokenizer for structure in self.chosen_structures())
+
+    def in_two_steps(self) -> tuple[Self | None, Self | None]:
+        """The config for the vocabulary, and that for the other structures. In a list, the amount is the latter's."""
+        if not (self.trims_vocabulary and self.has_other_structures):
+            return (self, None) if self.trims_vocabulary else (None, self)
+        first, *others = (s.name for s in sorted(self.chosen_structures(), key=lambda s: not s.trims_tokenizer))
+        trimming = type(self)(structure=first, layout=str(self.layout), seed=self.seed)
+        return trimming, dataclasses.replace(self, structure=others)
 
     @property
     def has_groups(self) -> bool:

@@ -1,5 +1,7 @@
 """From a conversation to its text, by the tokenizer's chat template."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import TypeGuard
@@ -60,6 +62,19 @@ def template_adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
         return False
     bos = tokenizer.bos_token
     return bool(bos) and text.lstrip().startswith(bos) and (text.count(bos) == 1 or bos == tokenizer.eos_token)
+
+
+def template_texts(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The words that chat templates put around messages: their own source, and a short conversation."""
+    templates = getattr(tokenizer, "chat_template", None) or {}
+    sources = [templates] if isinstance(templates, str) else list(templates.values())
+    texts = [source.replace("\\n", "\n") for source in sources]
+    for source, first in itertools.product(sources, ([], ["system"])):
+        turns = [{"role": role, "content": "a"} for role in (*first, "user", "assistant", "user")]
+        with contextlib.suppress(TemplateError, TypeError, ValueError):  # some take no system message
+            options = {"chat_template": source, "add_generation_prompt": True, "tokenize": False}
+            texts.append(tokenizer.apply_chat_template(turns, **options))
+    return texts
 
 
 def _without_nulls(value: object) -> object:

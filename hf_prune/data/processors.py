@@ -15,6 +15,7 @@ from transformers import (
 
 from ..support.errors import PruningError
 from ..support.sentence import pipeline_of
+from ..support.trimmed import TRIMMED_TOKENIZER, check_tokenizer
 from .media import Medium
 
 MediaProcessor: TypeAlias = ProcessorMixin | BaseImageProcessor | SequenceFeatureExtractor
@@ -59,7 +60,10 @@ def context_length(model: PreTrainedModel) -> int:
 
 def resolve_tokenizer(model: PreTrainedModel, tokenizer: object) -> PreTrainedTokenizerBase:
     """Return the given tokenizer, or the one saved with the model."""
+    if tokenizer is None:
+        tokenizer = TRIMMED_TOKENIZER.get(model.get_base_model() if hasattr(model, "get_base_model") else model)
     if tokenizer is not None and not isinstance(tokenizer, BaseImageProcessor | SequenceFeatureExtractor):
+        check_tokenizer(model, tokenizer)
         return getattr(tokenizer, "tokenizer", tokenizer)
     if (pipeline := pipeline_of(model)) and pipeline.tokenizer is not None:
         return pipeline.tokenizer

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 
 from transformers import PreTrainedTokenizerBase
 
@@ -30,7 +31,7 @@ def row_text(row: object, source: TextSource, tokenizer: PreTrainedTokenizerBase
         value = render_chat(value, tools, tokenizer, source.label)
     if isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
         value = " ".join(value)
-    if value is None or value != value:  # pandas writes NaN for a missing text
+    if value is None or (isinstance(value, Real) and value != value):  # pandas writes NaN for a missing text
         return ""
     if not isinstance(value, str):
         raise PruningError(f"Expected text or chat messages in {source.label}, not {value!r:.80}.")

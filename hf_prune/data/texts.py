@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -12,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from ..support.errors import PruningError
 from ..support.sentence import Pipeline
 from .chats import template_adds_bos
-from .rows import row_text
+from .pairs import paired_texts
+from .rows import clean_text, row_text
 from .sources import TextSource, as_mix, is_indexed, open_tables
 
 _MOST_TOKENS = 1 << 24
@@ -20,6 +22,8 @@ _MOST_TOKENS = 1 << 24
 _RUN = 32
 #: Samples are drawn from a pool of about this many characters for each token wanted.
 _POOL_CHARACTERS = 32
+#: A token has about this many characters.
+_TOKEN_CHARACTERS = 4
 #: A tokenizer needs hundreds of bytes for each token, so it gets about this many characters at a time.
 _BATCH_CHARACTERS = 1 << 18
 
@@ -79,6 +83,31 @@ def draw_texts(
     rng.shuffle(pool)
     encoded = _separate(map(str.strip, pool), tokenizer, length, embedder)
     return list(map(torch.tensor, _first_tokens(encoded, samples * length)))
+
+
+def count_tokens(
+    data: object, tokenizer: PreTrainedTokenizerBase, samples: int, length: int, seed: int
+) -> tuple[np.ndarray, int]:
+    """How often each id occurs, and the number of texts. Whole texts are read, up to about `samples` times `length`."""
+    counts, count = np.zeros(max(tokenizer.get_vocab().values()) + 1, np.int64), 0
+    for source, share in shares_of(data, samples, length):
+        pool: list[str] = []
+        for table in open_tables(source):
+            texts = (
+                text for row in _drawn_rows(table, random.Random(seed)) for text in _all_texts(row, source, tokenizer)
+            )
+            pool += _limited(filter(None, texts), max(share, 1) * length * _TOKEN_CHARACTERS)
+        encoded = _token_ids(pool, tokenizer, add_special_tokens=False, verbose=False)
+        if not len(ids := np.fromiter(itertools.chain.from_iterable(encoded), np.int64)):
+            raise PruningError(f"There is no text in {source.label}.")
+        counts += np.bincount(ids, minlength=len(counts))
+        count += len(pool)
+    return counts, count
+
+
+def _all_texts(row: object, source: TextSource, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    pair = [] if source.column or source.template else paired_texts(row)
+    return list(map(clean_text, pair)) or [row_text(row, source, tokenizer)]
 
 
 def _packed(

@@ -84,6 +84,12 @@ def _flops_limit(model: nn.Module, targets: Sequence[UnitTarget], share: float, 
 
 
 def _size_limit(model: nn.Module, targets: Sequence[UnitTarget], size: float | str) -> Limit:
+    used, allowed, refusal = size_budget(model, size)
+    return CountedLimit(stored_costs(targets, lambda t: t.nbytes, used), allowed, refusal)
+
+
+def size_budget(model: nn.Module, size: float | str) -> tuple[int, float, Callable[[float], str]]:
+    """The bytes that the model takes, those that it may take, and what to say if it cannot get below some."""
     report = pruning_report(model)
     header = _HEADER_BYTES * len(stored_tensors(model)) if isinstance(size, str) else 0
     allowed = (size_in_bytes(size) or 0) if isinstance(size, str) else size * report.bytes_before
@@ -92,7 +98,7 @@ def _size_limit(model: nn.Module, targets: Sequence[UnitTarget], size: float | s
         share = _rounded_up(lowest / report.bytes_before)
         return f"size={size!r} is out of reach: the lowest possible is {share}, or {format_bytes(lowest)}."
 
-    return CountedLimit(stored_costs(targets, lambda t: t.nbytes, report.bytes_after + header), allowed, refusal)
+    return report.bytes_after + header, allowed, refusal
 
 
 def _parameter_limit(model: nn.Module, targets: Sequence[UnitTarget], sparsity: float) -> Limit:

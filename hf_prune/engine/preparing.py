@@ -43,9 +43,18 @@ def _refuse(request: Request, notes: list[str], problems: Mapping[Candidate, str
         raise PruningError(f"Cannot prune {candidate.name}: {problem}. exclude_modules can spare it.")
 
 
-def requested_targets(model: nn.Module, request: Request, notes: list[str] | None = None) -> list[Target]:
+def check_not_pending(model: nn.Module) -> None:
     if new_record(model).pending:
         raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
+
+
+def requested_targets(model: nn.Module, request: Request, notes: list[str] | None = None) -> list[Target]:
+    check_not_pending(model)
+    if request.config.trims_vocabulary:
+        raise PruningError(
+            "The vocabulary is trimmed from text, by apply_pruning or `hf-prune prune`, and not in calibrate, a sweep "
+            "or training. Trim it first, and start from the result."
+        )
     refuse = functools.partial(_refuse, request, [] if notes is None else notes)
     targets = find_targets(model, request.structures, request.target_modules, request.exclude_modules, refuse)
     request.layout.check_model(model, targets)

@@ -27,7 +27,7 @@ def with_step(model: nn.Module, targets: Sequence[Target], request: Request) -> 
         record.base_model = model.config.name_or_path if is_hub_id(model.config.name_or_path) else None
     if request.target_modules is None:
         record.add_notes(*(note for structure in structures for note in structure.notes(model)))
-    record.format_version = max(record.format_version, *(structure.format_version for structure in structures))
+    record.format_version = max([record.format_version, *(structure.format_version for structure in structures)])
     if any(structure.changes_shapes for structure in structures):
         for layer in routed_layers(model):
             if not layer.refusal:

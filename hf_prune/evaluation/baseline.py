@@ -17,6 +17,7 @@ from ..support.cache import Cache
 from ..support.checks import Settings, check_integer, check_keys, check_type
 from ..support.errors import PruningError
 from ..support.sentence import unwrapped
+from ..support.trimmed import trimmed_size
 from . import classification, costs
 from .domains import domain_chunks, named_texts
 from .labelled import read_labelled
@@ -108,6 +109,7 @@ class Baseline:
     def __init__(self, model: nn.Module, evaluation: Evaluation, tokenizer: object = None) -> None:
         model = unwrapped(model)
         evaluation.check_all_used()
+        self._trimmed_size = trimmed_size(model)
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
         self._generates = is_causal_lm(without_adapters(model)) and not self._labelled
@@ -178,6 +180,8 @@ class Baseline:
     def compare(self, model: nn.Module, beside: nn.Module | None = None) -> Results:
         """Measure a pruned model. With the unpruned one as `beside`, the two are timed in turns."""
         model, beside = unwrapped(model), unwrapped(beside)
+        if trimmed_size(model) != self._trimmed_size:
+            check_comparable_after_trimming(self.evaluation)
         key = model_key(model)
         metrics = [metric for name in self._references for metric in self._text_metrics(name, model, key)]
         for run, before in zip(self._tasks, self._scores, strict=True):
@@ -209,3 +213,8 @@ class Baseline:
         origin = f" of {source['split']}{', local copy' if self.evaluation.local_data else ''}" if is_hub else ""
         examples = f"{len(comparison.chunks):,} chunks{origin}, {comparison.tokens:,} tokens"
         return comparison.metrics(dataset=name, examples=examples, hub_id=source["name"] if is_hub else None)
+
+
+def check_comparable_after_trimming(evaluation: Evaluation) -> None:
+    if evaluation.has_quality or evaluation.speed:
+        raise PruningError("A model with a trimmed vocabulary has other token ids, so it cannot be compared here.")

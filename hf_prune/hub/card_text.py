@@ -72,11 +72,17 @@ def _summary(model: PreTrainedModel, record: Record, report: PruningReport, lice
     requested, flops = markdown_text(report.request[0].upper() + report.request[1:]), ""
     if report.flops_before and report.flops_after is not None:
         flops = f"FLOPs per sample go from {format_flops(report.flops_before)} to {format_flops(report.flops_after)}. "
+    tokens = ""
+    if report.tokens_before:
+        tokens = (
+            f"Its vocabulary keeps {report.tokens_after:,} of {report.tokens_before:,} tokens, so it works only with "
+            "its own tokenizer, and text unlike the calibration's does worse. "
+        )
     return (
         f"This is {origin}, pruned with hf_prune by the method {markdown_text(report.method)}. {requested} was "
         f"requested. {report.sparsity:.1%} of the targets is gone, which is {report.model_sparsity:.1%} of the whole "
         f"model, and it takes {format_bytes(report.bytes_after)} in place of {format_bytes(report.bytes_before)}. "
-        f"{flops}{terms}"
+        f"{tokens}{flops}{terms}"
     )
 
 

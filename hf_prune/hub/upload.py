@@ -18,6 +18,7 @@ from ..config import CONFIG_NAME
 from ..data.sources import is_hub_id
 from ..evaluation.results import RESULTS_NAME, Results
 from ..support.errors import PruningError
+from ..support.trimmed import TRIMMED_TOKENIZER, check_tokenizer
 from .card import (
     CARD_NAME,
     PLOTS,
@@ -105,8 +106,9 @@ def _save(model: PreTrainedModel, tokenizer: Processor | bool | None, folder: Pa
     check_publishable(model)
     origin = model.config.name_or_path
     files = companions.companions_of(model, with_processor=tokenizer is None)
-    if tokenizer is None and (os.path.isdir(origin) or is_hub_id(origin)):
+    if tokenizer is None and TRIMMED_TOKENIZER.get(model) is None and (os.path.isdir(origin) or is_hub_id(origin)):
         tokenizer = load_processor(origin)
+    check_tokenizer(model, tokenizer)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     companions.save_companions(files, None if tokenizer is False else tokenizer, folder)
 

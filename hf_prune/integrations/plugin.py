@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,11 +10,14 @@ from transformers import PreTrainedModel
 from transformers.quantizers import register_quantization_config, register_quantizer
 
 from ..checkpoint.saving import save_whole
+from ..checkpoint.trimmed_tokenizer import stale_files
 from ..engine.upkeep import restore_masks
 from ..layouts.stored import NAME, StoredShapes, has_own_head_counts
 from ..record.history import KEY, read_record
 from ..runtime.lora import has_adapters, mask_adapter
 from ..support import internals
+from ..support.errors import PruningError
+from ..support.trimmed import TRIMMED_TOKENIZER
 from .loader import CompactLoader, finish_loading
 from .quantizers import choose_quantizer
 
@@ -29,14 +33,23 @@ _stock_push, _stock_save = PreTrainedModel.push_to_hub, PreTrainedModel.save_pre
 @functools.wraps(_stock_save)
 def _save_pretrained(model: PreTrainedModel, save_directory: str, *args: object, **options: object) -> None:
     given = dict(zip(("is_main_process", "state_dict", "push_to_hub"), args, strict=False)) | options
+    tokenizer = TRIMMED_TOKENIZER.get(model) if given.get("is_main_process", True) else None
+
+    def save(folder: str | os.PathLike[str]) -> None:
+        if tokenizer is not None:  # the model is of no use with any other
+            tokenizer.save_pretrained(folder)
+        _stock_save(model, os.fspath(folder), *args, **options)
+
+    if tokenizer is not None and given.get("push_to_hub"):
+        raise PruningError("This would leave the old tokenizer in the repository. Call model.push_to_hub instead.")
     if (
         not hasattr(model.config, KEY)
         or given.get("push_to_hub")  # it names the repository after the folder
         or given.get("distributed_checkpoint")
         or any(hasattr(parameter, "device_mesh") for parameter in model.parameters())  # other ranks wait for the files
     ):
-        return _stock_save(model, save_directory, *args, **options)
-    save_whole(lambda folder: _stock_save(model, os.fspath(folder), *args, **options), save_directory)
+        return save(save_directory)
+    save_whole(save, save_directory, () if tokenizer is None else stale_files(Path(save_directory), tokenizer))
     if given.get("is_main_process", True) and os.path.isfile(os.path.join(save_directory, "README.md")):
         from ..hub.card import renew_card
 

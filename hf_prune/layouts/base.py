@@ -38,7 +38,7 @@ class Layout:
     def check_model(self, model: nn.Module, targets: Sequence[Target]) -> None:
         """Refuse a model that cannot have this layout."""
         if any(map(self.cuts, targets)):
-            _check_is_whole_model(model)
+            check_is_whole_model(model)
 
     def check_widths(self, model: nn.Module, targets: Sequence[Target], widths: Mapping[UnitTarget, int]) -> None:
         """Refuse a cut that cannot be made. `widths` is empty if the scores will decide them."""
@@ -67,7 +67,7 @@ class Layout:
         return [target for target in targets if self.cuts(target) and isinstance(target, UnitTarget)]
 
 
-def _check_is_whole_model(model: nn.Module) -> None:
+def check_is_whole_model(model: nn.Module) -> None:
     """New shapes go into the config of the model that was passed, so it must be the one that will be saved."""
     if not isinstance(model, PreTrainedModel):
         for name, module in model.named_modules():

@@ -24,7 +24,7 @@ class FisherConfig(PruningConfig):
     by the energy of its output, times how sensitive the predictions are to its layer.
     """
 
-    structures = ("weight", "N:M", "unit", "expert")
+    structures = ("weight", "N:M", "unit", "expert", "vocabulary")
     statistics = ("fisher",)
     default_structure = "unit"
 
@@ -34,6 +34,8 @@ class FisherConfig(PruningConfig):
         return target.harm_statistics
 
     def default_samples(self) -> int:
+        if self.trims_vocabulary and not self.has_other_structures:
+            return 8192  # tokens are only counted
         return 768 if self.has_groups else super().default_samples()
 
     def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:

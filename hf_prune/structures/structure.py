@@ -48,6 +48,8 @@ class Structure:
     config_keys: ClassVar[str] = ".*"
     #: Why zeros cannot stand for its removed items, if they cannot.
     mask_refusal: ClassVar[str | None] = None
+    #: Whether its items are tokens. They go in a step of their own, before the other structures of a list.
+    trims_tokenizer: ClassVar[bool] = False
 
     def find(self, model: nn.Module) -> Sequence[Candidate]:
         """Every part of this kind, those that are spared by default or refused included. It must not run the model."""

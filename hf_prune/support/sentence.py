@@ -1,7 +1,7 @@
 """sentence-transformers models. hf_prune works on the transformers model inside, which carries the rest with it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
@@ -32,6 +32,8 @@ class Pipeline:
     prompt: str | None = None
     #: How many of the embedding's dimensions are used. Default: all.
     truncate_dim: int | None = None
+    #: All that a user may choose by name.
+    prompts: list[str] = field(default_factory=list)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -99,6 +101,7 @@ def unwrapped(model: Model) -> Model | PreTrainedModel:
         )
     prompt = whole.prompts.get(whole.default_prompt_name or "")
     pipeline = Pipeline(cast("Transformer", first), following, prompt, getattr(whole, "truncate_dim", None))
+    pipeline.prompts = list(filter(None, whole.prompts.values()))
     inner = pipeline.first.model
     PIPELINE.set(inner.get_base_model() if hasattr(inner, "get_base_model") else inner, pipeline)
     return inner

@@ -24,6 +24,7 @@ from ..support.cache import Cache
 from ..support.checks import Settings, check_integer, check_number
 from ..support.errors import PruningError
 from ..support.sentence import unwrapped
+from ..support.trimmed import trimmed_size
 
 #: The teacher's most likely classes are kept one by one, and the rest as one.
 _TOP = 128
@@ -92,6 +93,7 @@ class Teacher:
         if as_statistics(data):
             raise PruningError("Healing needs the data itself. Statistics are not enough.")
         self.config = dataclasses.replace(config or HealConfig())
+        self.trimmed_size = trimmed_size(model)
         self.training: list[Batch] = []
         #: Each domain's name, and its batches.
         self.held_out: list[tuple[str, list[Batch]]] = []

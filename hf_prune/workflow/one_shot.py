@@ -11,10 +11,13 @@ from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..engine.job import PruningJob
 from ..engine.sharing import calibrate_for_all
+from ..engine.trimming import TrimmingJob
 from ..evaluation import Baseline, Evaluation, Results
+from ..evaluation.baseline import check_comparable_after_trimming
 from ..hub import write_card
 from ..offloading.paging import is_paged
 from ..support.cache import Cache
+from ..support.errors import PruningError
 from ..training import HealConfig, Teacher, heal
 from ..training.healing import check_in_memory
 
@@ -43,22 +46,40 @@ class Workflow:
     ) -> Results | None:
         """With `cache_statistics`, runs on the same model and data calibrate only once."""
         model, processor = self.model, self.processor
+        trimming, config = self.config.in_two_steps()
         if healing:
+            if config is None:
+                raise PruningError("Trimming the vocabulary changes no weight that stays, so there is nothing to heal.")
             check_in_memory(model)
+        baseline = self._trim(trimming, calibration, evaluation) if trimming else None
+        if config is None:
+            return baseline.compare(model) if baseline else None
         if cache_statistics:
-            statistics = calibrate_for_all(model, [self.config], calibration, processor)
+            statistics = calibrate_for_all(model, [config], calibration, processor)
         else:
-            job = PruningJob(model, self.config, calibration, processor, process_group(model, distributed))
+            job = PruningJob(model, config, calibration, processor, process_group(model, distributed))
             job.check_data()
-        baseline = Baseline(model, evaluation, processor) if evaluation else None
+        if evaluation and not baseline:
+            baseline = Baseline(model, evaluation, processor)
         teacher = Teacher(model, healing.data, healing.config, processor, self.cache) if healing else None
         if cache_statistics:
-            job = PruningJob(model, self.config, statistics(Cache(self.cache)), processor)
+            job = PruningJob(model, config, statistics(Cache(self.cache)), processor)
         job.prune()
-        self.config = job.request.config  # with the defaults that depend on the model
+        if not trimming:
+            self.config = job.request.config  # with the defaults that depend on the model
         if teacher:
             heal(model, teacher)
         return baseline.compare(model) if baseline else None
+
+    def _trim(self, config: PruningConfig, calibration: object, evaluation: Evaluation | None) -> Baseline | None:
+        """Trim the vocabulary, after measuring the whole model. A teacher comes later, and so has the new ids."""
+        if evaluation:
+            check_comparable_after_trimming(evaluation)
+        job = TrimmingJob(self.model, config, calibration, self.processor)
+        baseline = Baseline(self.model, evaluation, self.processor) if evaluation else None
+        with job.applied():
+            self.companions = companions_of(self.model, with_processor=False)
+        return baseline
 
     def save(self, folder: Path, results: Results | None, name: str) -> None:
         """`name` is what the card's snippet loads."""
