@@ -60,8 +60,16 @@ def load_model(name: str, head: type[transformers.AutoModel] | None = None, **op
         if head:
             body = f"{model.base_model_prefix}."
             info["missing_keys"] = [key for key in info["missing_keys"] if key.startswith(body) and "pooler" not in key]
-        _check_complete(name, info)
+        for key in _unused_tensors(model).intersection(info["missing_keys"]):
+            torch.nn.init.zeros_(model.get_parameter(key))  # and not random, so that each load gives the same model
+        _check_complete(name, info | {"missing_keys": set(info["missing_keys"]) - _unused_tensors(model)})
     return model
+
+
+def _unused_tensors(model: PreTrainedModel) -> set[str]:
+    """Published checkpoints lack these, which no prediction reads: wav2vec2's training mask, and TrOCR's pooler."""
+    pooler = ("encoder.pooler.",) if isinstance(model.config, transformers.VisionEncoderDecoderConfig) else ()
+    return {key for key, _ in model.named_parameters() if key.endswith("masked_spec_embed") or key.startswith(pooler)}
 
 
 def load_on_disk(

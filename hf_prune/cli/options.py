@@ -46,7 +46,9 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="any other field of the config"
     )
     parser.add_argument(
-        "--calibration", metavar="X", help='a file, a folder, a Hub data set ID[:CONFIG], saved statistics, or "python"'
+        "--calibration",
+        metavar="X",
+        help='texts, images or audio: a file, a folder or a Hub data set ID[:CONFIG]; saved statistics; or "python"',
     )
 
 

@@ -25,7 +25,6 @@ def paired_texts(row: object) -> list[str]:
     """The texts of a pair or triplet, given as a row or as a list. Empty for any other row."""
     if isinstance(row, Mapping):
         columns = pair_columns(row)
-        row = [row[column] for column in columns] if columns else row.get("text")
-        row = [cell or "" for cell in row] if columns else row
-    is_pair = isinstance(row, list | tuple) and len(row) in (2, 3) and all(isinstance(cell, str) for cell in row)
-    return list(row) if is_pair and isinstance(row, list | tuple) else []
+        row = [row[column] or "" for column in columns] if columns else row.get("text")
+    cells = list(row) if isinstance(row, list | tuple) and len(row) in (2, 3) else []
+    return cells if all(isinstance(cell, str) for cell in cells) else []

@@ -33,12 +33,12 @@ def media_of(model: nn.Module) -> list[Medium]:
     return [medium for medium, names in _INPUTS.items() if main in names or any(takes(model, name) for name in names)]
 
 
-def has_two_towers(model: nn.Module) -> bool:
+def has_two_towers(model: PreTrainedModel) -> bool:
     """Whether it embeds a text and an image or clip apart, as CLIP does."""
     return bool(media_of(model)) and hasattr(model, "get_text_features") and not model.can_generate()
 
 
-def needs_media(model: nn.Module) -> bool:
+def needs_media(model: PreTrainedModel) -> bool:
     """Whether it cannot run on text alone."""
     return getattr(model, "main_input_name", "input_ids") != "input_ids" or has_two_towers(model)
 
@@ -82,8 +82,9 @@ def resolve_processor(model: PreTrainedModel, processor: object) -> MediaProcess
     )
     if not isinstance(processor, MediaProcessor):
         processor = _saved_with(model, transformers.AutoProcessor, problem)
-    if not isinstance(processor, MediaProcessor):
-        raise PruningError(problem)
+    if not isinstance(processor, MediaProcessor):  # for TrOCR, AutoProcessor finds only the tokenizer
+        auto = transformers.AutoImageProcessor if Medium.IMAGE in media_of(model) else transformers.AutoFeatureExtractor
+        processor = _saved_with(model, auto, problem)
     return processor
 
 

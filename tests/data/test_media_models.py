@@ -10,9 +10,10 @@ import transformers
 from hf_prune import FisherConfig, HealConfig, PruningError, Teacher, apply_pruning, calibrate, heal
 from hf_prune.calibration.batches import Sampling, load_batches
 from hf_prune.calibration.objective import add_decoder_inputs
+from hf_prune.checkpoint.pretrained import load_model, load_processor
 from hf_prune.cli.main import main
 from hf_prune.data.encoding import encode_rows
-from tests import tiny_media
+from tests import tiny, tiny_media
 from tests.tiny_media import RATE, picture, tone
 
 
@@ -37,6 +38,21 @@ def test_from_a_folder_to_a_model_that_loads_with_its_processor(family, tmp_path
     batches = load_batches(model, Sampling(2, 64, None, 0), data, None)
     add_decoder_inputs(model, batches)
     assert batches[0].run(model)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(("family", "unused"), [("wav2vec2", "masked_spec_embed"), ("trocr", "encoder.pooler")])
+def test_a_checkpoint_may_lack_what_no_prediction_reads(family, unused, tmp_path):
+    model, _ = tiny_media.build(family)
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if unused not in k})
+    assert tiny.same_state(load_model(str(tmp_path)), load_model(str(tmp_path)).state_dict())
+
+
+def test_an_image_processor_that_was_saved_apart_from_the_tokenizer_is_found(tmp_path):
+    model, processor = tiny_media.build("trocr")
+    for part in (model, processor.image_processor, tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    [inputs] = encode_rows(load_model(str(tmp_path)), [(picture(), "42")], load_processor(str(tmp_path)), 64)
+    assert inputs["pixel_values"].shape == (1, 3, 16, 16) and processor.decode(inputs["labels"][0]) == "42"
 
 
 def test_a_model_whose_images_are_rows_of_patches(tmp_path):
