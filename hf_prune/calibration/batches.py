@@ -95,14 +95,14 @@ def is_causal_lm(model: nn.Module) -> bool:
 
 def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenizer: object) -> list[Batch]:
     """Read all the calibration data, and check it against the model."""
-    if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and _is_model_input(data)):
+    if isinstance(data, Tensor | np.ndarray) or (isinstance(data, Mapping) and is_model_input(data)):
         data = [data]
     data = undecoded(data)
     is_table = isinstance(data, Sized) and (isinstance(data, Dataset) or hasattr(data, "features"))
     if (is_table or isinstance(data, Iterable)) and not isinstance(data, str | Mapping):
         rest = iter(data)
         first = list(itertools.islice(rest, 1))
-        if first and _is_model_input(first[0]):
+        if first and is_model_input(first[0]):
             if is_table:
                 return make_batches(model, _draw_rows(model, data, sampling), sampling.batch_size)
             items = list(itertools.islice(itertools.chain(first, rest), _MAX_INPUTS + 1))
@@ -120,7 +120,7 @@ def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenize
 
 def describe_batches(batches: list[Batch], data: object) -> JsonObject:
     """What a model card says of the data that these batches were read from."""
-    is_inputs = _is_model_input(data[0] if isinstance(data, list | tuple) else data)
+    is_inputs = is_model_input(data[0] if isinstance(data, list | tuple) else data)
     others = {key for b in batches for key, v in b.inputs.items() if torch.is_tensor(v) and v.ndim > 2 and key}
     others |= {key for batch in batches for key in batch.inputs.keys() & _MEDIA_INPUTS}
     return {
@@ -160,7 +160,7 @@ def vocabulary_size(model: nn.Module) -> int | None:
     return None
 
 
-def _is_model_input(item: object) -> bool:
+def is_model_input(item: object) -> bool:
     if isinstance(item, Mapping):
         if any(map(medium_of, [item, *item.values()])) and not item.keys() & {"input_ids", *_MEDIA_INPUTS}:
             return False
@@ -198,7 +198,7 @@ def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: in
 
 def _as_inputs(model: PreTrainedModel, item: object) -> Inputs:
     """One batch as keyword arguments. Of an (inputs, labels) pair only the inputs count."""
-    if not _is_model_input(item):
+    if not is_model_input(item):
         raise PruningError(f"Expected a tensor or a dict of model inputs, like the first item, not {item!r:.80}.")
     if not isinstance(item, Mapping):
         value = item[0] if isinstance(item, list | tuple) and not isinstance(item[0], int) else item

@@ -12,6 +12,7 @@ from ..hub import write_card
 from ..offloading.borrowing import take_over_offloaded
 from ..record.history import record_of_config
 from ..support.errors import PruningError
+from ..support.trimmed import is_trimmed
 from . import options
 
 
@@ -24,13 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    evaluation, record = options.evaluation_from(args), record_of_config(load_config(args.model))
+    evaluation, config = options.evaluation_from(args), load_config(args.model)
+    record = record_of_config(config)
     unpruned = args.unpruned or (record.base_model if record else None)
     if unpruned is None:
         raise PruningError(f"{args.model!r} does not name a Hub model that it was pruned from. Pass --unpruned.")
     if args.card and not (record and os.path.isdir(args.model)):
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
-    processor = load_processor(args.model)
+    processor = None if is_trimmed(config) else load_processor(args.model)
     model = options.load_on_device(unpruned, args.device, args.low_memory)
     if args.unpruned is None and record and not matches(record.base_fingerprint or "", fingerprint(model)):
         raise PruningError(

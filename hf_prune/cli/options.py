@@ -15,12 +15,12 @@ from ..checkpoint.pretrained import load_model, load_on_disk, with_pipeline
 from ..config import PruningConfig
 from ..config.amounts import AMOUNTS
 from ..data.files import is_plain_text
-from ..data.sources import TextSource, open_split
+from ..data.sources import TextSource
 from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from ..support.checks import check_keys
 from ..support.errors import PruningError
-from .recipe_sections import calibrates
+from .recipe_sections import calibrates, examples_from
 from .values import parse_yaml, setting
 
 CONFIG_OPTIONS = ("method", *AMOUNTS, "structure", "layout", "scope", "group_size", "seed")
@@ -88,10 +88,25 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
         help="an lm-eval task, with any of limit, sample, shots and data: gsm8k_cot,limit=132; may be repeated",
     )
     group.add_argument("--run-code", action="store_true", help="allow tasks that execute what the model writes")
-    group.add_argument("--labelled", metavar="X", help="for a classifier: a file, a folder or a Hub data set")
-    group.add_argument("--split", help="of those Hub data sets or that folder; default: train for text, else test")
+    group.add_argument(
+        "--labelled",
+        metavar="X",
+        help="for accuracy, F1, correlation or word error rate: a file, folder or Hub data set",
+    )
+    group.add_argument(
+        "--unlabelled", metavar="X", help="for agreement with the unpruned model: data as for calibration"
+    )
+    group.add_argument(
+        "--unlabelled-samples",
+        type=int,
+        metavar="N",
+        help="examples of that; default: 1000, or 100 if the model writes",
+    )
+    group.add_argument(
+        "--split", help="of those data sets or folders; default: train for --eval-text, else test or validation"
+    )
     group.add_argument("--speed", action=argparse.BooleanOptionalAction, default=speed, help="time both models")
-    group.add_argument("--batch-size", type=int, metavar="N", help="for labelled data and tasks")
+    group.add_argument("--batch-size", type=int, metavar="N", help="for labelled and unlabelled data, and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
     columns = parser.add_mutually_exclusive_group()
     columns.add_argument("--text-column", metavar="NAME", help="of each table of texts")
@@ -120,9 +135,14 @@ def add_resources(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
-    if args.split and not (args.eval_text or args.labelled):
-        raise PruningError("--split would have no effect: it needs --eval-text or --labelled.")
-    names_text = args.eval_text or vars(args).get("calibration") or "data" in dict(vars(args).get("heal") or ())
+    if args.split and not (args.eval_text or args.labelled or args.unlabelled):
+        raise PruningError("--split would have no effect: it needs --eval-text, --labelled or --unlabelled.")
+    names_text = (
+        args.eval_text
+        or args.unlabelled
+        or vars(args).get("calibration")
+        or "data" in dict(vars(args).get("heal") or ())
+    )
     if (args.text_column or args.text_template) and not names_text:
         raise PruningError("--text-column and --text-template would have no effect: they need a table of texts.")
     texts: dict[str, object] = {}
@@ -134,13 +154,21 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
             raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
         texts |= domain
     length = length if texts else Evaluation.length
-    labelled = {} if args.labelled is None else _labelled(args.labelled, args.split or "test", args.local_data)
+    examples = {}
+    if args.labelled is not None:
+        examples |= examples_from("labelled", TextSource(args.labelled, split=args.split), args.local_data)
+    if args.unlabelled is not None:
+        source = text_from(args.unlabelled, args, args.split)
+        examples |= examples_from(
+            "unlabelled", source if isinstance(source, TextSource) else TextSource(source), args.local_data
+        )
     return Evaluation(
         texts=texts,
         samples=args.eval_samples,
         length=length if args.eval_length is None else args.eval_length,
         tasks=list(map(_task, args.task)),
-        **labelled,
+        unlabelled_samples=args.unlabelled_samples,
+        **examples,
         **{name: getattr(args, name) for name in ("run_code", "speed", "batch_size", "local_data", "cache")},
     )
 
@@ -151,12 +179,6 @@ def _task(text: str) -> Task:
     check_keys("--task", [key for key, _, _ in pairs], [field.name for field in dataclasses.fields(Task)][1:])
     settings: Any = {key: value if key == "data" else parse_yaml(value, "--task") for key, _, value in pairs}
     return Task(name, **settings)
-
-
-def _labelled(data: str, split: str, local_data: str | None) -> dict[str, Any]:
-    source = TextSource(data)
-    name = " ".join(filter(None, (source.data, source.name, split))) if source.is_on_hub else Path(data).resolve().name
-    return {"labelled": open_split(data, split, local_data), "labelled_name": name}
 
 
 def load_on_device(name: str, device: str | None = None, low_memory: str | None = None) -> PreTrainedModel:

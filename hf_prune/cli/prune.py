@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError("This method reads no data, so --calibration has no use. Leave it out.")
     if args.cache is not True and not (measures or healing):
         raise PruningError("--cache holds what evaluation and healing compute, and neither was asked for.")
-    inputs = (args.model, calibration, healing, evaluation, args.labelled)
+    inputs = (args.model, calibration, healing, evaluation)
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite, inputs) if writes else contextlib.nullcontext() as folder:
         workflow = Workflow(options.load_on_device(args.model, args.device, args.low_memory), config, args.cache)

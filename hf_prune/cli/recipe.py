@@ -144,6 +144,10 @@ def _experiment(values: dict[str, object], run_code: bool) -> Experiment:
         for key in ("calibration", "heal", "local_data"):
             if values.get(key) is not None:
                 raise PruningError(f"A recipe that trains reads only its `data`, and has no use for {key!r}.")
+        if experiment.evaluation.labelled is not None or experiment.evaluation.unlabelled is not None:
+            raise PruningError(
+                "A recipe that trains is measured on its `data`, and not on labelled or unlabelled data."
+            )
         _check_training_run(experiment)
         return experiment
     for key in ("coupled_decay", "finetune", "controls", "seeds"):

@@ -16,7 +16,7 @@ from ..data.columns import find_column
 from ..data.labels import class_names, class_numbers, declared_names
 from ..data.readers import Rows, Table, read_split
 from ..data.sources import open_split
-from ..evaluation.labelled import checked_texts
+from ..evaluation.examples import checked_texts
 from ..support.errors import PruningError
 from .recipe import Data
 

@@ -9,6 +9,7 @@ from ..calibration.statistics import names_statistics
 from ..config import PruningConfig
 from ..data.sources import DEFAULT_MIX, TextSource, located
 from ..evaluation import Evaluation, Task
+from ..evaluation.held_out import held_out, title_of
 from ..evaluation.sweep_grid import Amounts
 from ..support.checks import check_keys, check_type
 from ..support.errors import PruningError
@@ -17,7 +18,7 @@ from ..workflow.one_shot import Healing
 
 #: A recipe is plain data, and may come from a stranger. Only the command line can allow code to run, or name a cache,
 #: for lm-eval's part of it is pickled.
-_NOT_IN_RECIPES = ("run_code", "labelled", "labelled_name", "local_data", "cache")
+_NOT_IN_RECIPES = ("run_code", "local_data", "cache")
 Section = TypeVar("Section", bound=Any)
 
 
@@ -85,6 +86,12 @@ def read_healing(values: object, calibration: object, local_data: str | None) ->
     return Healing(HealConfig(**settings), read_calibration(data, local_data))
 
 
+def examples_from(key: str, source: TextSource, local_data: str | None) -> dict[str, Any]:
+    """The fields of `Evaluation` for "labelled" or "unlabelled" data. It is found now, before a model is loaded."""
+    source = held_out(source, local_data, or_all=key == "unlabelled")
+    return {key: source, f"{key}_name": title_of(source)}
+
+
 def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Evaluation:
     known = [entry.name for entry in dataclasses.fields(Evaluation) if entry.name not in _NOT_IN_RECIPES]
     check_keys("evaluation", mapping("evaluation", values), known)
@@ -99,6 +106,13 @@ def read_evaluation(values: Any, local_data: str | None, run_code: bool) -> Eval
     domains = {name: _sources(f"evaluation.texts.{name}", text) for name, text in texts.items()}
     if values.get("texts", {}) is None:  # this run turns off the texts that others share
         values = {key: value for key, value in values.items() if key not in ("samples", "length")}
+    for key in ("labelled", "unlabelled"):
+        if values.get(key) is not None:
+            source, *others = _sources(f"evaluation.{key}", values[key])
+            if others:
+                raise PruningError(f"evaluation.{key} takes one source of data, not a list.")
+            found = examples_from(key, source, local_data)
+            values = {**found, **values, key: found[key]}
     return Evaluation(**{**values, "texts": domains, "tasks": tasks}, run_code=run_code, local_data=local_data)
 
 

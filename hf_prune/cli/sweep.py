@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         amounts.add_argument(f"--{name}", dest=f"all_{name}", type=value, nargs="+", metavar="X", help=example)
     parser.add_argument("--methods", type=str.lower, nargs="+", default=["fisher"], help="a random control is added")
     parser.add_argument(
-        "--budget", type=setting, action="append", default=[], metavar="METRIC=HARM", help="kl=0.2, or accuracy=1%%"
+        "--budget", type=setting, action="append", default=[], metavar="METRIC=HARM", help="kl=0.2, or entity_f1=1%%"
     )
     options.add_output(parser)
     options.add_config(parser)
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     if args.calibration and not any(map(options.can_use_data, configs)):
         raise PruningError("These methods read no data, so --calibration has no use. Leave it out.")
     calibration = calibration_for(configs, options.text_from(args.calibration, args), args.local_data)
-    with output_folder(args.output, args.overwrite, (args.model, calibration, evaluation, args.labelled)) as folder:
+    with output_folder(args.output, args.overwrite, (args.model, calibration, evaluation)) as folder:
         processor = load_processor(args.model)
         result = sweep(
             load,

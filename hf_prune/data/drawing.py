@@ -47,6 +47,33 @@ def draw_samples(encoder: Encoder, data: object, samples: int, seed: int, pack: 
             yield from draw_texts(tables, source, encoder.tokenizer, share, encoder.length, rng, pack, encoder.embedder)
 
 
+def draw_rows(encoder: Encoder, data: object, count: int, seed: int) -> Iterator[tuple[object, TextSource, object]]:
+    """So many examples, shared out over a mix, each with its source and its table. No text or pair comes twice."""
+    seen: set[object] = set()
+
+    def examples(source: TextSource) -> Iterator[tuple[object, TextSource, object]]:
+        rng, tables = random.Random(seed), [_peek(table)[1] for table in open_tables(source, encoder.media)]
+        for table, row in _shuffled(tables, rng):
+            for part in _samples_in(encoder, row, source, 1, rng):
+                if not (needs_media(encoder.model) or encoder.media_in(part)):
+                    is_pair = _is_more_than_text(encoder, part, source)
+                    part = part if is_pair else row_text(part, source, encoder.tokenizer).strip()
+                    if part in seen:
+                        continue
+                    seen.add(part)
+                yield part, source, table
+
+    for source, share in shares_of(data, count, 1):
+        drawn = list(itertools.islice(examples(source), share))
+        if share and not drawn:
+            raise _nothing_in(encoder, source)
+        yield from drawn
+
+
+def _nothing_in(encoder: Encoder, source: TextSource) -> PruningError:
+    return PruningError(f"Every row of {source.label} is empty, and this model reads {encoder.reads}.")
+
+
 def _is_default(source: object) -> bool:
     names = [default.data for default in DEFAULT_MIX]
     return isinstance(source, TextSource) and isinstance(name := source.copy_of or source.data, str) and name in names
@@ -94,7 +121,7 @@ def _draw_rows(
             if room <= 0:
                 return
     if room == share * encoder.length:
-        raise PruningError(f"Every row of {source.label} is empty, and this model reads {encoder.reads}.")
+        raise _nothing_in(encoder, source)
 
 
 def _shuffled(tables: list[Iterable[object]], rng: random.Random) -> Iterator[tuple[Iterable[object], object]]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ..support.errors import PruningError, suggest
+from ..support.errors import MissingSplitError, PruningError, suggest
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -68,7 +68,7 @@ def data_files(path: Path, split: str | None = None) -> list[Path]:
 
 def check_split(split: str, splits: Collection[str], folder: Path) -> None:
     if split not in splits:
-        raise PruningError(
+        raise MissingSplitError(
             f"{str(folder)!r} has the splits {list(splits)!s:.200}, not {split!r}.{suggest(split, splits)}"
         )
 

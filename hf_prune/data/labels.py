@@ -16,9 +16,10 @@ def class_names(config: object) -> dict[str, int]:
 
 
 def declared_names(table: object, column: str) -> list[str]:
-    """What the numbers in a `ClassLabel` column stand for. Other columns declare nothing."""
+    """What the numbers in a column of `ClassLabel`s, or of lists of them, stand for. Other columns declare nothing."""
     features = getattr(table, "features", None) or {}
-    return getattr(features.get(by_plain_name(features).get(plain(column))), "names", [])
+    feature = features.get(by_plain_name(features).get(plain(column)))
+    return getattr(getattr(feature, "feature", feature), "names", [])
 
 
 def class_numbers(labels: Sequence[object], names: Mapping[str, int], declared: Sequence[str] = ()) -> list[int]:

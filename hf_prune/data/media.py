@@ -68,7 +68,7 @@ def _is_stored(cell: object) -> bool:
 
 def media_in(row: Mapping[str, object], medium: Medium) -> list[object]:
     """A row's images or clips: those of the column with the usual name, or else of the first that holds any."""
-    columns = sorted(row, key=lambda column: _COLUMNS.get(plain(column)) is not medium)
+    columns = sorted(row, key=lambda column: (_COLUMNS.get(plain(column)) is not medium, plain(column) != medium))
     for column in columns:
         value, named = row[column], _COLUMNS.get(plain(column))
         cells = [cell for cell in (value if isinstance(value, list) else [value]) if not _is_empty(cell)]

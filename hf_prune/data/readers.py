@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeAlias
 
-from ..support.errors import PruningError, suggest
+from ..support.errors import MissingSplitError, PruningError, suggest
 from .columns import by_plain_name, plain
 from .conll import conll_rows, looks_like_conll
 from .files import (
@@ -206,7 +206,7 @@ def pick_split(splits: Mapping[str, Dataset], split: str | None, owner: str) -> 
     """The split of this name. By default "train", or the only one."""
     name = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if name not in splits:
-        raise PruningError(
+        raise MissingSplitError(
             f"{owner} has the splits {list(splits)}, not {name!r}.{suggest(name, splits)} Choose one with --split or "
             "TextSource(..., split=)."
         )

@@ -1,9 +1,10 @@
 """Measuring what pruning cost and what it saved."""
 
-from .baseline import Baseline, Evaluation
-from .classification import classification_metric
+from .baseline import Baseline
 from .language import Comparison, Reference, perplexity, text_chunks
 from .results import Metric, Results
+from .scorers.classes import classification_metric
+from .settings import Evaluation
 from .speed import Speed, compare_speed
 from .suites import Task
 from .sweeps import Sweep, sweep

@@ -9,6 +9,8 @@ Interval = tuple[float, float]
 #: A figure, from the positions of the examples to compute it on.
 Statistic = Callable[[np.ndarray], float]
 _GROUPS = 200
+#: A bootstrap draws about this many examples in all, in a number of resamples within these bounds.
+_DRAWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 10_000_000, 200, 1000
 
 
 def jackknife(statistic: Statistic, count: int, groups: int = _GROUPS) -> Interval | None:
@@ -23,6 +25,26 @@ def jackknife(statistic: Statistic, count: int, groups: int = _GROUPS) -> Interv
     margin = float(stdtrit(groups - 1, 0.975) * math.sqrt((groups - 1) * values.var()))
     centre = float(statistic(np.arange(count)))
     return (centre - margin, centre + margin) if math.isfinite(centre + margin) else None
+
+
+def bootstrap(statistic: Statistic, count: int) -> Interval | None:
+    """The percentile interval, over resamples of the examples. Those on which the figure is undefined are left out."""
+    if count < 2:
+        return None
+    generator, resamples = np.random.default_rng(0), min(max(_DRAWS // count, _FEWEST_RESAMPLES), _MOST_RESAMPLES)
+    values = [statistic(generator.integers(count, size=count)) for _ in range(resamples)]
+    if not (defined := list(filter(math.isfinite, values))):
+        return None
+    low, high = np.percentile(defined, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def share_interval(count: int, total: int) -> Interval:
+    """Wilson's interval, for the share itself."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(count, total).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def mean_change(before: np.ndarray, after: np.ndarray, weights: np.ndarray | None = None) -> Interval | None:

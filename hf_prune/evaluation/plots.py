@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .results import Results
+from .confusion import most_harmed_classes
+from .results import AGREEMENT, Metric, Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.image import AxesImage
 
-_MOST_LABELS = 20
+_COLOURS = {"worse": "tab:red", "not clearly worse": "tab:gray", "disagreement with the unpruned model": "tab:blue"}
 
 
 @contextlib.contextmanager
@@ -49,18 +50,18 @@ def plot_gate_histograms(histograms: Mapping[str, Sequence[int]], path: Path) ->
             panel.yaxis.set_minor_formatter("")
 
 
-def draw_confusion(panel: "Axes", counts: Sequence[Sequence[int]], labels: Sequence[str], title: str) -> "AxesImage":
+def draw_confusion(panel: "Axes", confusion: Mapping[str, list], side: str, title: str) -> "AxesImage":
     """Shares of each true class, on a square-root scale so that rare mistakes show."""
     from matplotlib.colors import PowerNorm
 
-    matrix = np.array(counts)
+    confusion = most_harmed_classes(confusion)
+    matrix, labels = np.array(confusion[side]), [label[:16] for label in confusion["labels"]]
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     image = panel.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
     panel.set(title=title, xlabel="predicted", ylabel="true")
-    if len(labels) <= _MOST_LABELS:
-        short = [label[:16] for label in labels]
-        panel.set_xticks(range(len(labels)), short, rotation=90 if max(map(len, short)) > 2 else 0)
-        panel.set_yticks(range(len(labels)), short)
+    size = 9 if len(labels) <= 10 else 6
+    panel.set_xticks(range(len(labels)), labels, size=size, rotation=90 if max(map(len, labels)) > 2 else 0)
+    panel.set_yticks(range(len(labels)), labels, size=size)
     return image
 
 
@@ -82,29 +83,45 @@ def plot_kept(kept: Sequence[Sequence[float]], path: Path) -> None:
 
 
 def plot_confusion(confusion: Mapping[str, Any], path: Path) -> None:
-    with panels(path, 2, size=(4, 3.6)) as grid:
+    with panels(path, 2, size=(4.4, 4)) as grid:
         for panel, side, title in zip(grid[0], ("before", "after"), ("unpruned", "pruned"), strict=True):
-            image = draw_confusion(panel, confusion[side], confusion["labels"], title)
+            image = draw_confusion(panel, confusion, side, title)
         add_scale(grid, image, "share of the true class")
+
+
+def changes_by_axis(results: Results) -> dict[str, list[Metric]]:
+    """The metrics that `plot_changes` draws, under the label of the axis that they share."""
+    metrics = results.headline_metrics()
+    groups = {
+        "change in points": [metric for metric in metrics if metric.is_share],
+        "change": [metric for metric in metrics if metric.is_score and not metric.is_share],
+        "KL in nats per token": [metric for metric in metrics if metric.name == "kl"],
+    }
+    return {label: group for label, group in groups.items() if group}
+
+
+def _verdict(metric: Metric) -> str:
+    if metric.kind == AGREEMENT:
+        return "disagreement with the unpruned model"
+    return "worse" if metric.is_worse else "not clearly worse"
 
 
 def plot_changes(results: Results, path: Path) -> None:
     """A bar for the change in each score, and for each KL, with its interval."""
-    metrics = results.headline_metrics()
-    groups = {
-        "change in points, with its 95% interval": [metric for metric in metrics if metric.is_share],
-        "KL in nats per token, with its 95% interval": [metric for metric in metrics if metric.name == "kl"],
-    }
-    groups = {label: group for label, group in groups.items() if group}
-    with panels(path, len(groups), size=(5.6, 1.1 + 0.55 * max(map(len, groups.values())))) as [row]:
+    groups, legend = changes_by_axis(results), {}
+    with panels(path, len(groups), size=(5.6, 1.4 + 0.55 * max(map(len, groups.values())))) as [row]:
         for panel, (label, group) in zip(row, groups.items(), strict=True):
             for index, metric in enumerate(group):
-                scale = 100 if metric.is_share else 1
-                colour = "tab:red" if metric.is_worse else "tab:gray"
-                panel.barh(index, scale * (metric.after - metric.before), 0.6, color=colour)
+                scale, verdict = 100 if metric.is_share else 1, _verdict(metric)
+                legend[verdict] = panel.barh(
+                    index, scale * (metric.after - metric.before), 0.6, color=_COLOURS[verdict]
+                )
                 if metric.interval:
-                    panel.plot([scale * end for end in metric.interval], [index, index], "k|-")
-            names = [textwrap.fill(m.dataset, 26, max_lines=3) + (f"\n{m.name}" if m.is_share else "") for m in group]
+                    [legend["95% interval"]] = panel.plot([scale * end for end in metric.interval], [index] * 2, "k|-")
+            names = [
+                textwrap.fill(m.dataset, 26, max_lines=3) + ("" if m.name == "kl" else f"\n{m.name}") for m in group
+            ]
             panel.set_yticks(range(len(group)), names)
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=label, ylim=(len(group) - 0.4, -0.6))
+        row[0].figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)

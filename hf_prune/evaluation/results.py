@@ -12,6 +12,11 @@ from ..support.formats import read_versioned, write_versioned
 from ..support.tables import format_bytes, format_flops, format_table
 
 RESULTS_NAME = "evaluation.json"
+#: The kind of a metric that holds the pruned model's predictions against the unpruned model's.
+AGREEMENT = "agreement"
+#: Metrics that are shown in percent though less is better, and those that are not though they lie between 0 and 1.
+_RATES = ("word error rate", "words changed")
+_COEFFICIENTS = ("Spearman correlation", "rank correlation", "mean cosine", "output cosine", "neighbour overlap")
 #: A header and rows.
 Table = tuple[list[str], list[list[str]]]
 #: For each cost, its label and its format.
@@ -40,13 +45,20 @@ class Metric:
     #: Which examples, in words.
     examples: str
     higher_is_better: bool
-    #: "text", "classification", "choice" for a task scored by likelihood, or "generation".
+    #: "text"; "classification" or "score" against labels; "agreement"; "choice" or "generation" for a task.
     kind: str
     hub_id: str | None = None
 
     @property
+    def is_score(self) -> bool:
+        """Whether more is better, and 1 is the best."""
+        lowest = -1 if self.name in _COEFFICIENTS else 0
+        return self.higher_is_better and lowest <= min(self.before, self.after) <= max(self.before, self.after) <= 1
+
+    @property
     def is_share(self) -> bool:
-        return self.higher_is_better and 0 <= min(self.before, self.after) <= max(self.before, self.after) <= 1
+        """Whether it is shown in percent."""
+        return self.name in _RATES or (self.is_score and self.name not in _COEFFICIENTS)
 
     @property
     def harm(self) -> float:
@@ -73,7 +85,7 @@ class Metric:
 
     @property
     def _digits(self) -> int:
-        return 2 if self.name == "perplexity" else 3
+        return 2 if self.name == "perplexity" else 4 if self.name in _COEFFICIENTS else 3
 
     def row(self) -> list[str]:
         change = self.show_change(self.after - self.before) + (" points" if self.is_share else "")
@@ -120,6 +132,11 @@ class Results:
         text = "The model that it is compared with was pruned already. The loss against the original is not measured."
         return text if self.earlier_steps else None
 
+    @property
+    def agreement_note(self) -> str | None:
+        names = ", ".join(dict.fromkeys(metric.name for metric in self.metrics if metric.kind == AGREEMENT))
+        return f"Measured against the unpruned model's own predictions: {names}." if names else None
+
     def added_to(self, older: Self) -> Self:
         """These results, with whatever else was measured on the same model before, against the same baseline."""
         model = _longer_if_same(self.model, older.model)
@@ -138,14 +155,21 @@ class Results:
         return header, [metric.row() for metric in self.metrics]
 
     def headline_metrics(self) -> list[Metric]:
-        """KL for each text, accuracy for a classifier, and all that a task gives."""
+        """KL for each text, accuracy for a classifier, and all the other metrics."""
         return [m for m in self.metrics if m.kind not in ("text", "classification") or m.name in ("kl", "accuracy")]
 
     @property
     def retained(self) -> float | None:
-        """The lowest share of any score that is left or, with only text, of the inverse perplexity."""
-        scores = [m.after / m.before for m in self.headline_metrics() if m.is_share and m.before]
-        return min(scores or [m.before / m.after for m in self.metrics if m.name == "perplexity"], default=None)
+        """The lowest share that is left of any score, or else of the inverse perplexity, or else the lowest agreement.
+
+        For an error rate, the score is the share of words that are right.
+        """
+        headline = self.headline_metrics()
+        scores = [(m.before, m.after) for m in headline if m.is_score and m.kind != AGREEMENT]
+        scores += [(1 - m.before, 1 - m.after) for m in headline if m.name in _RATES and m.kind != AGREEMENT]
+        scores = scores or [(m.after, m.before) for m in self.metrics if m.name == "perplexity"]
+        scores = scores or [(m.before, m.after) for m in headline if m.is_score]
+        return min((max(after / before, 0) for before, after in scores if before > 0), default=None)
 
     def ratio(self, cost: str) -> float:
         """A cost's value after pruning, over its value before."""
@@ -177,6 +201,7 @@ class Results:
 
     def __str__(self) -> str:
         quality = [format_table(*self.quality_table())] if self.metrics else []
+        quality += filter(None, [self.agreement_note])
         return "\n\n".join([*quality, format_table(*self.cost_table()), *filter(None, [self.timing, self.caveat])])
 
     def to_dict(self) -> dict[str, object]:

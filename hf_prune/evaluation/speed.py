@@ -8,9 +8,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import BatchFeature, PreTrainedModel
 
 from ..runtime.running import eval_mode, input_device
+
+_LONGEST_PROMPT = 4
 
 
 @dataclass
@@ -32,6 +34,22 @@ def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dic
                 torch.accelerator.synchronize()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def most_new_tokens(model: PreTrainedModel, wanted: int) -> int:
+    """As many of them as an encoder-decoder's positions hold, after a prompt such as Whisper's."""
+    config = model.config.get_text_config(decoder=True)
+    positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    return min(wanted, positions - _LONGEST_PROMPT) if positions else wanted
+
+
+def write(model: PreTrainedModel, inputs: Mapping[str, object], **options: object) -> Tensor:
+    """What an encoder-decoder writes for these inputs, without sampling."""
+    moved = BatchFeature(dict(inputs)).to(device=input_device(model), dtype=model.dtype)
+    with eval_mode(model):
+        return model.generate(
+            **moved, **options, do_sample=False, num_return_sequences=1, return_dict_in_generate=False
+        )
 
 
 def decode(model: PreTrainedModel, prompt: Tensor, count: int) -> None:

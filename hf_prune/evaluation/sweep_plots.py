@@ -94,7 +94,7 @@ def _speed(rows: list[list[Point]], first: Results, path: Path) -> None:
 
 
 def _confusion(panel: Axes, point: Point) -> AxesImage:
-    return draw_confusion(panel, point.results.confusion["after"], point.results.confusion["labels"], point.label)
+    return draw_confusion(panel, point.results.confusion, "after", point.label)
 
 
 def _experts(panel: Axes, point: Point) -> AxesImage:

@@ -25,8 +25,9 @@ from ..support.errors import PruningError, suggest
 from ..support.files import staged
 from ..support.formats import write_versioned
 from ..support.tables import format_bytes, format_flops, format_table, markdown_table, markdown_text
-from .baseline import Baseline, Evaluation
+from .baseline import Baseline
 from .results import COSTS, Metric, Results, Table
+from .settings import Evaluation
 from .sweep_grid import Amounts, Methods, severity, sweep_grid
 from .sweep_plots import plot_sweep
 
@@ -156,7 +157,11 @@ def _mean_of(draws: Sequence[Results]) -> Results:
 
 
 def _matches(key: str, dataset: str, name: str) -> bool:
-    return key.lower() in (name.lower(), name.lower().partition(",")[0], f"{dataset}/{name}".lower())
+    """In any letter case, and with an underscore for a space."""
+    key, *spellings = (
+        text.lower().replace(" ", "_") for text in (key, name, name.partition(",")[0], f"{dataset}/{name}")
+    )
+    return key in spellings
 
 
 def sweep(
@@ -187,7 +192,9 @@ def sweep(
     grid = sweep_grid(methods, amounts)
     limits = {str(key): check_number(f"The budget for {key}", limit, 0) for key, limit in (budget or {}).items()}
     if not (evaluation and evaluation.has_quality):
-        raise PruningError("A sweep needs something to measure quality on: texts, tasks or labelled data.")
+        raise PruningError(
+            "A sweep needs something to measure quality on: texts, tasks, or labelled or unlabelled data."
+        )
     beside = model if isinstance(model, nn.Module) else None
     original = model() if beside is None else beside
     calibrate = calibrate_for_all(original, [config for _, config in grid], calibration, tokenizer)

@@ -183,7 +183,7 @@ def _processor(folder: Path) -> str | None:
 
 def _draw(model: PreTrainedModel, results: Results | None, folder: Path) -> Iterator[str]:
     changes, confusion, experts, gates = PLOTS
-    if results and any(metric.is_share or metric.name == "kl" for metric in results.metrics):
+    if results and plots.changes_by_axis(results):
         plots.plot_changes(results, folder / changes)
         yield changes
     if results and results.confusion:

@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from ..checkpoint.fingerprints import matches
 from ..config import METHODS
 from ..config.amounts import AMOUNTS
+from ..data.processors import needs_media
 from ..evaluation.costs import sizes
-from ..evaluation.results import Results
+from ..evaluation.results import AGREEMENT, Results
 from ..layouts.stored import stored_shapes
 from ..record.history import JsonObject, Record, new_record
 from ..report import PruningReport, pruning_report
@@ -89,7 +90,7 @@ def _summary(model: PreTrainedModel, record: Record, report: PruningReport, lice
 def _warnings(model: PreTrainedModel, results: Results) -> Iterator[str]:
     """Every score that fell, the worst first. Then what was not measured."""
     metrics = results.metrics
-    scores = [metric for metric in metrics if metric.kind != "text"]
+    scores = [metric for metric in metrics if metric.kind not in ("text", AGREEMENT)]
     origin = new_record(model).base_fingerprint
     if results.caveat:
         yield f"**{results.caveat}**"
@@ -102,6 +103,9 @@ def _warnings(model: PreTrainedModel, results: Results) -> Iterator[str]:
             yield f"**{line}**, with a 95% interval of {interval}."
         elif metric.harm > 0 and (metric in results.headline_metrics() or metric.harm > 0.01):
             yield f"{line}. The 95% interval, {interval}, does not rule out chance, nor a larger loss."
+    for dataset in dict.fromkeys(metric.dataset for metric in metrics if metric.kind == AGREEMENT):
+        figures = [f"{m.name} {m.show(m.after)}" for m in metrics if (m.dataset, m.kind) == (dataset, AGREEMENT)]
+        yield f"Agreement with the unpruned model on {markdown_text(dataset)}: **{', '.join(figures)}**."
     if kl := [metric for metric in metrics if metric.name == "kl"]:
         worst = max(kl, key=lambda metric: metric.after)
         ppl = next(m for m in metrics if (m.dataset, m.name) == (worst.dataset, "perplexity"))
@@ -113,7 +117,8 @@ def _warnings(model: PreTrainedModel, results: Results) -> Iterator[str]:
         yield "**Its quality has not been measured** beside the unpruned model's. Pruning can do great harm."
     elif scores and not any(metric.harm > 0 for metric in scores):
         yield "No measured score fell."
-    if metrics and model.can_generate() and not any(metric.kind == "generation" for metric in metrics):
+    writes_answers = model.can_generate() and not needs_media(model)
+    if metrics and writes_answers and not any(metric.kind == "generation" for metric in metrics):
         yield "**No generated answers were scored.** Arithmetic and code can collapse while other figures hardly move."
 
 
@@ -122,10 +127,13 @@ def _quality(results: Results) -> Iterator[str]:
     if not metrics:
         yield "Not measured."
         return
-    yield markdown_table(*results.quality_table(), bold=[m.is_worse and m.kind != "text" for m in metrics])
+    yield markdown_table(
+        *results.quality_table(), bold=[m.is_worse and m.kind not in ("text", AGREEMENT) for m in metrics]
+    )
     has_text = any(metric.kind == "text" for metric in metrics)
     kl = " KL is KL(unpruned ‖ pruned), and it and the loss are in nats per token." if has_text else ""
-    yield f"Each interval is that of the change, paired on the same examples.{kl} Nothing else was measured."
+    agreement = f" {results.agreement_note}" if results.agreement_note else ""
+    yield f"Each interval is that of the change, paired on the same examples.{kl}{agreement} Nothing else was measured."
 
 
 def _steps(record: Record) -> Iterator[str]:

@@ -8,6 +8,10 @@ class PruningError(ValueError):
     """A request that cannot be met. The model and the user's files are as they were."""
 
 
+class MissingSplitError(PruningError):
+    """A folder or data set has no split of the name that was asked for."""
+
+
 class CoverageWarning(UserWarning):
     """The calibration data reached some targets too rarely to rank them well."""
 

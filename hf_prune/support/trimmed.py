@@ -11,10 +11,14 @@ VOCABULARY = "vocabulary"
 TRIMMED_TOKENIZER = Field[PreTrainedTokenizerBase]("trimmed_tokenizer")
 
 
+def is_trimmed(config: object) -> bool:
+    record = getattr(config, "hf_prune", None) or {}
+    return any(target["kind"] == VOCABULARY for target in record.get("targets", {}).values())
+
+
 def trimmed_size(model: object) -> int | None:
     """The number of tokens that the model has left. None if its vocabulary was never trimmed."""
-    record = getattr(getattr(model, "config", None), "hf_prune", None) or {}
-    if any(target["kind"] == VOCABULARY for target in record.get("targets", {}).values()):
+    if is_trimmed(getattr(model, "config", None)):
         return len(model.get_input_embeddings().weight)  # type: ignore[attr-defined]
     return None
 

@@ -15,7 +15,7 @@ def paths_in(*values: object) -> Iterator[str]:
             if os.path.exists(os.path.expanduser(value)):
                 yield os.fspath(value)
         elif isinstance(value, Evaluation):
-            yield from paths_in(value.texts, value.tasks, value.local_data)
+            yield from paths_in(value.texts, value.tasks, value.labelled, value.unlabelled, value.local_data)
         elif isinstance(value, Task | TextSource | Healing):
             yield from paths_in(value.data)
         elif isinstance(value, Mapping):

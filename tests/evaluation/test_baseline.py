@@ -10,8 +10,8 @@ from sklearn import metrics
 from hf_prune import FisherConfig, MagnitudeConfig, PruningError, apply_pruning
 from hf_prune.checkpoint.fingerprints import model_key
 from hf_prune.evaluation import Baseline, Evaluation, classification_metric
-from hf_prune.evaluation.labelled import read_labelled
 from hf_prune.evaluation.memory import peak_bytes
+from hf_prune.evaluation.paired import Paired
 from tests import tiny
 
 
@@ -136,15 +136,14 @@ def test_what_cannot_be_measured_is_refused(family, settings, message):
         Baseline(tiny.build(family), Evaluation(**settings), tiny.tokenizer())
 
 
+def scorer_of(rows):
+    return Paired.labelled(tiny.build("bert"), tiny.tokenizer(), Evaluation(labelled=rows)).scorer
+
+
 def test_class_numbers_are_read_as_spreadsheets_save_them():
-    [(_, labels)] = read_labelled(
-        tiny.build("bert"), [{"text": "a", "label": n} for n in (1.0, "0")], tiny.tokenizer(), 2
-    )
-    assert labels.tolist() == [1, 0]
+    assert scorer_of([{"text": "a", "label": n} for n in (1.0, "0")]).true.tolist() == [1, 0]
 
 
 def test_both_texts_of_a_pair_reach_the_model():
-    [(batch, _)] = read_labelled(
-        tiny.build("bert"), [{"question": "ab", "sentence": "cde", "label": 1}], tiny.tokenizer(), 1
-    )
+    [batch] = scorer_of([{"question": "ab", "sentence": "cde", "label": 1}]).batches
     assert batch.inputs["input_ids"].tolist() == [tiny.tokenizer()("ab", "cde")["input_ids"]]

@@ -1,0 +1,60 @@
+"""Embedders, taggers, vision and speech are measured by every command, and in their cards."""
+
+import json
+
+import datasets
+import pytest
+
+from hf_prune.cli.main import main
+from hf_prune.evaluation import Results
+from tests import tiny_media
+from tests.evaluation.test_scorers import sentences, tagger, word_tags, word_tokenizer
+
+
+def names(results):
+    return [metric.name for metric in results.metrics]
+
+
+@pytest.fixture
+def ner(tmp_path):
+    model = tagger()
+    model.save_pretrained(tmp_path / "model"), word_tokenizer().save_pretrained(tmp_path / "model")
+    for split, seed in (("train", 0), ("validation", 1)):
+        rows = [{"tokens": text.split(), "ner_tags": word_tags(model, text.split())} for text in sentences(24, seed)]
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / "words" / f"{split}.parquet")
+    return str(tmp_path / "model"), str(tmp_path / "words")
+
+
+def test_a_sweep_takes_a_budget_of_entity_f1(ner, tmp_path):
+    model, words = ner
+    options = ["--methods", "magnitude", "--sparsities", "0.1", "--budget", "entity_f1=100%", "--no-speed"]
+    assert main(["sweep", model, *options, "--labelled", words, "--output", str(tmp_path / "out")]) == 0
+    saved = json.loads((tmp_path / "out/results.json").read_text())
+    assert saved["best"] and saved["points"][0]["results"]["metrics"][0]["before"] == 1
+    assert "words same entities" in (tmp_path / "out/results.md").read_text()
+
+
+def test_a_trimmed_model_is_measured_through_its_own_tokenizer(ner, tmp_path, capsys):
+    (model, _), out = ner, str(tmp_path / "out")
+    (tmp_path / "texts.txt").write_text("\n".join(["w9 w8 w77", "w7 w99 w8 w8", "w88 w9"]))
+    data = ["--unlabelled", str(tmp_path / "texts.txt")]
+    assert main(["prune", model, "--structure", "vocabulary", "--calibration", data[1], *data, "--output", out]) == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] < 260
+    assert Results.from_pretrained(out)["texts.txt", "same entities"].after == 1
+    capsys.readouterr()
+    assert main(["eval", out, "--unpruned", model, *data, "--json"]) == 0
+    again = json.loads(capsys.readouterr().out)
+    assert again["metrics"][0]["after"] == 1 and "latency" in again["costs"]
+
+
+def test_a_card_gives_word_error_rate_and_agreement(tmp_path):
+    for part in tiny_media.build("wav2vec2"):
+        part.save_pretrained(tmp_path / "model")
+    speech, out = str(tiny_media.write_captioned(tmp_path / "speech", ".wav", 2)), tmp_path / "out"
+    options = ["--method", "magnitude", "--sparsity", "0.3", "--labelled", speech, "--unlabelled", speech]
+    assert main(["prune", str(tmp_path / "model"), *options, "--output", str(out)]) == 0
+    results, card = Results.from_pretrained(out), (out / "README.md").read_text()
+    assert results["speech", "same transcript"].after == results["speech, unlabelled", "same transcript"].after
+    assert " | ".join(results["speech", "word error rate"].row()[1:3]) in card.replace("*", "")
+    assert "Agreement with the unpruned model on speech: **same transcript" in card
+    assert (out / "pruning-changes.png").exists()
