@@ -14,7 +14,7 @@ LAYERS = [
     "cli",
     "__init__ integrations",
     "workflow",
-    "hub training",
+    "export hub training",
     "evaluation",
     "api",
     "engine report",
@@ -49,7 +49,7 @@ def test_imports_point_one_way():
 
 def test_every_imported_library_is_declared():
     requirements = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["tasks"]]
-    requirements += PROJECT["project"]["optional-dependencies"]["audio"]
+    requirements += [line for extra in ("audio", "onnx") for line in PROJECT["project"]["optional-dependencies"][extra]]
     declared = {re.split("[<>=]", requirement)[0].replace("-", "_") for requirement in requirements}
     with_others = {"hf_prune", "llvmlite", "triton"}  # numba's, and that of torch's CUDA builds
     owners = importlib.metadata.packages_distributions()

@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 
 from .. import __version__
 from ..support.errors import PruningError
-from . import eval, inspect, prune, push, run, sweep
+from . import eval, export, inspect, prune, push, run, sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-prune", description="Prune Hugging Face models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prune, run, eval, sweep, inspect, push):
+    for module in (prune, run, eval, sweep, inspect, export, push):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -108,10 +108,14 @@ def add_evaluation(parser: argparse.ArgumentParser, speed: bool) -> None:
     group.add_argument("--speed", action=argparse.BooleanOptionalAction, default=speed, help="time both models")
     group.add_argument("--batch-size", type=int, metavar="N", help="for labelled and unlabelled data, and tasks")
     group.add_argument("--local-data", metavar="DIR", help="read DIR/NAME/SPLIT.parquet in place of the Hub's sets")
+    add_text_columns(parser)
+    add_resources(parser)
+
+
+def add_text_columns(parser: argparse.ArgumentParser) -> None:
     columns = parser.add_mutually_exclusive_group()
     columns.add_argument("--text-column", metavar="NAME", help="of each table of texts")
     columns.add_argument("--text-template", metavar="TEXT", help='joins their columns, as in "{prompt} {completion}"')
-    add_resources(parser)
 
 
 def text_from(name: object, args: argparse.Namespace, split: str | None = None) -> object:
