@@ -1,5 +1,6 @@
 """sentence-transformers models. hf_prune works on the transformers model inside, which carries the rest with it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -49,6 +50,13 @@ class Pipeline:
         calls = {(call["method"], call["method_output_name"]) for call in self.first.modality_config.values()}
         return calls == {_HIDDEN_STATES} and any(hasattr(module, "pooling_mode") for module in self.following)
 
+    @functools.cached_property
+    def _unpooled_tokens(self) -> int:
+        """The prompt's length, if the pooling leaves it out."""
+        if not self.prompt or all(getattr(module, "include_prompt", True) for module in self.following):
+            return 0
+        return self.first.preprocess([""], prompt=self.prompt).get("prompt_length") or 0
+
     def encode(self, text: str, length: int) -> dict[str, Tensor]:
         """One text as `SentenceTransformer.encode` would hand it to the model, in at most so many tokens."""
         features = self.first.preprocess([text], prompt=self.prompt, max_length=min(length, self.max_length or length))
@@ -59,8 +67,11 @@ class Pipeline:
         hidden = outputs["last_hidden_state"].float()
         features = {name: value.to(hidden.device) for name, value in inputs.items() if isinstance(value, Tensor)}
         features |= {"token_embeddings": hidden, "all_layer_embeddings": outputs.get("hidden_states")}
-        if self.prompt and (length := self.first.preprocess([""], prompt=self.prompt).get("prompt_length")):
-            features["prompt_length"] = length
+        if self._unpooled_tokens and torch.compiler.is_exporting():  # the module's own way branches on the data
+            mask = features["attention_mask"]
+            features["attention_mask"] = mask * (mask.cumsum(1) > self._unpooled_tokens)
+        elif self._unpooled_tokens:
+            features["prompt_length"] = self._unpooled_tokens
         for module in self.following:
             if type(module).__name__ != "Dropout":
                 weights = {name: weight.detach().to(hidden) for name, weight in module.named_parameters()}

@@ -1,6 +1,6 @@
 """The graphs that a model is exported as, each a module from named tensors to named tensors, and how they are run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import torch
@@ -45,7 +45,7 @@ class Encoder(_Graph):
         main = inputs[self.model.main_input_name]
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         any_token = main.new_zeros(main.shape[0], 1, dtype=torch.int64)
-        outputs = self.model(**inputs, decoder_input_ids=any_token, past_key_values=cache, use_cache=True)
+        outputs = self.model(**inputs, decoder_input_ids=any_token, cache=cache, use_cache=True)
         states = outputs.encoder_last_hidden_state
         return {"encoder_hidden_states": states, **_named(_CROSS, cache.cross_attention_cache)}
 
@@ -57,10 +57,10 @@ class Decoder(_Graph):
         own = _cache(PAST, inputs)
         arguments = {name: value for name, value in inputs.items() if not name.startswith((PAST, _CROSS))}
         if (states := arguments.pop("encoder_hidden_states", None)) is None:
-            context = {"past_key_values": own, **_positions(self.model, inputs)}
+            context = {"cache": own, **_positions(self.model, inputs)}
         else:
             cache = EncoderDecoderCache(own, _cache(_CROSS, inputs))
-            context = {"past_key_values": cache, "encoder_outputs": BaseModelOutput(states)}
+            context = {"cache": cache, "encoder_outputs": BaseModelOutput(states)}
         return {"logits": self.model(**arguments, **context, use_cache=True).logits, **_named(_PRESENT, own)}
 
 
@@ -70,7 +70,7 @@ def graphs_of(model: PreTrainedModel) -> dict[str, nn.Module]:
         return {"model": Whole(model)}
     layers = DynamicCache(config=model.config).layers
     is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    if not (is_plain and takes(model, "past_key_values")):
+    if not (is_plain and takes(model, "cache")):
         raise PruningError(
             f"{type(model).__name__} cannot be exported to ONNX: it keeps another state than keys and values."
         )
@@ -109,12 +109,11 @@ def _positions(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Tensors:
 
 
 def _named(prefix: str, cache: DynamicCache) -> Tensors:
-    pairs: Iterable[tuple[str, Tensor]] = (
-        (f"{prefix}_{part}_{number}", tensor)
+    return {
+        f"{prefix}_{part}_{number}": tensor
         for number, layer in enumerate(cache.layers)
         for part, tensor in (("key", layer.keys), ("value", layer.values))
-    )
-    return dict(pairs)
+    }
 
 
 def _cache(prefix: str, inputs: Mapping[str, Tensor]) -> DynamicCache:
