@@ -28,6 +28,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def blocks(language):
     for page in PAGES:
+        if page.stem == "deployment":  # its examples build on each other, and tests/export runs them in order
+            continue
         found = re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
         for number, code in enumerate(found):
             if language == "python" or re.search("(?m)^hf-prune ", code):

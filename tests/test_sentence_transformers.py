@@ -54,7 +54,7 @@ def test_scores_and_cache_keys_depend_on_the_pooling(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["compact", "portable"])
-def test_it_saves_and_loads_as_a_sentence_transformer(layout, tmp_path):
+def test_it_saves_and_loads_as_a_sentence_transformer(layout, tmp_path, capsys):
     model = embedders.build(tmp_path / "bert", **PROMPT)
     model.save(str(tmp_path / "whole"), create_model_card=False)
     (tmp_path / "text.txt").write_text("\n".join(SENTENCES))
@@ -64,6 +64,11 @@ def test_it_saves_and_loads_as_a_sentence_transformer(layout, tmp_path):
     model.save(str(tmp_path / "saved"), create_model_card=False)
     arguments = [f"--calibration={tmp_path}/text.txt", f"--layout={layout}", f"--output={tmp_path}/out"]
     assert main(["prune", str(tmp_path / "whole"), "--flops=0.8", *arguments]) == 0
+    needs = "`import hf_prune` first, then" if layout == "compact" else "nothing but sentence-transformers to load:"
+    assert capsys.readouterr().out.endswith(f'{needs} SentenceTransformer("{tmp_path}/out")\n')
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert 'SentenceTransformer("out")' in card and "pipeline_tag: sentence-similarity" in card
+    assert ("import hf_prune" in card) == (layout == "compact")
     expected = encode(model)
     for folder in ("saved", "out"):
         torch.testing.assert_close(encode(SentenceTransformer(str(tmp_path / folder), device="cpu")), expected)

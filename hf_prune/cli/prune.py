@@ -8,6 +8,7 @@ from pathlib import Path
 from ..config import PruningConfig
 from ..config.amounts import AMOUNTS
 from ..hub.card import copy_card
+from ..hub.loading_snippet import loading_line, reader_of
 from ..methods.during_training import check_one_shot
 from ..report import pruning_report
 from ..support.errors import PruningError
@@ -71,3 +72,4 @@ def run(args: argparse.Namespace) -> None:
         copy_card(final, folder)
         workflow.save(folder, results, final.name)
     print(f"\nSaved to {args.output}")
+    print(loading_line(workflow.model, os.path.expanduser(args.output), reader_of(final)))

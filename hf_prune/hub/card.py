@@ -27,7 +27,7 @@ from ..structures.routed import kept_shares
 from ..support.errors import PruningError
 from ..support.files import staged
 from .card_text import card_text
-from .loading_snippet import head_of
+from .loading_snippet import head_of, reader_of
 
 CARD_NAME = "README.md"
 PLOTS = {
@@ -165,7 +165,7 @@ def build_card(
     if results:
         results.save_pretrained(output)
     licence = card.data.get("license_name") or card.data.get("license")
-    section = f"{_START}\n\n{card_text(model, name, results, licence, captions, _processor(saved))}\n\n{_END}"
+    section = f"{_START}\n\n{card_text(model, name, results, licence, captions, reader_of(saved))}\n\n{_END}"
     line_end = "\r\n" if "\r\n" in card.text else "\n"
     section = section.replace("\n", line_end)
     if _SECTION.search(card.text):
@@ -173,12 +173,6 @@ def build_card(
     else:
         card.text = line_end + section + line_end + card.text
     return card
-
-
-def _processor(folder: Path) -> str | None:
-    if any(folder.glob("*processor_config.json")):
-        return "AutoProcessor"
-    return "AutoTokenizer" if (folder / "tokenizer_config.json").exists() else None
 
 
 def _draw(model: PreTrainedModel, results: Results | None, folder: Path) -> Iterator[str]:

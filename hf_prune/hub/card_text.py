@@ -30,7 +30,7 @@ def card_text(
     captions: Mapping[str, str],
     processor: str | None,
 ) -> str:
-    """`captions` are the plots' by file name, and `processor` is the Auto class of the one that is saved, if any."""
+    """`captions` are the plots' by file name, and `processor` is what `reader_of` gives for the saved files."""
     record, report = new_record(model), pruning_report(model)
     plots = [f"![{caption}]({file})" for file, caption in captions.items()]
     measured = results or Results(metrics=[], costs=sizes(report), model="")
