@@ -162,7 +162,8 @@ def vocabulary_size(model: nn.Module) -> int | None:
 
 def is_model_input(item: object) -> bool:
     if isinstance(item, Mapping):
-        if any(map(medium_of, [item, *item.values()])) and not item.keys() & {"input_ids", *_MEDIA_INPUTS}:
+        holds_media = "sampling_rate" in item or any(medium_of(v) for v in item.values() if not isinstance(v, str))
+        if holds_media and not item.keys() & {"input_ids", *_MEDIA_INPUTS}:
             return False
         return "input_ids" in item or any(isinstance(value, Tensor | np.ndarray) for value in item.values())
     if isinstance(item, list | tuple) and item:

@@ -79,10 +79,10 @@ def _is_default(source: object) -> bool:
     return isinstance(source, TextSource) and isinstance(name := source.copy_of or source.data, str) and name in names
 
 
-def _peek(table: Iterable[object]) -> tuple[list[object], Iterable[object]]:
+def _peek(table: Iterable[object]) -> tuple[Iterable[object], Iterable[object]]:
     """A few of its rows, and the table with all of them."""
     if is_indexed(table):
-        return [table[index] for index in range(0, len(table), len(table) // _ROWS_LOOKED_AT + 1)], table
+        return map(table.__getitem__, range(0, len(table), len(table) // _ROWS_LOOKED_AT + 1)), table
     rows = iter(table)
     head = list(itertools.islice(rows, _ROWS_LOOKED_AT))
     return head, _Stream(table, itertools.chain(head, rows))

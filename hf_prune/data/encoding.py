@@ -1,5 +1,6 @@
 """From a row of any kind to the model's inputs: a text, a pair of texts, an image, a clip, or a chat with those."""
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
@@ -28,7 +29,7 @@ from .processors import (
     resolve_tokenizer,
     takes,
 )
-from .rows import caption_of, clean_text, row_text
+from .rows import caption_of, chat_of, clean_text, row_text
 from .sources import TextSource
 from .transcripts import Transcripts, transcribes
 
@@ -69,7 +70,11 @@ class Encoder:
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return resolve_tokenizer(self.model, self._given)
+        tokenizer = resolve_tokenizer(self.model, self._given)
+        if (template := getattr(self._given, "chat_template", None)) and not tokenizer.chat_template:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = template
+        return tokenizer
 
     @functools.cached_property
     def processor(self) -> MediaProcessor:
@@ -150,7 +155,9 @@ class Encoder:
         texts = [clean_text(text).strip() for text in pair or [row_text(row, source, self.tokenizer)]]
         if self.embedder and not pair:
             return _tensors(self.embedder.encode(texts[0], self.length))
-        encoded = self.tokenizer(*texts, truncation=True, max_length=self.length, return_tensors="pt")
+        has_bos = chat_of(row) and self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token)
+        options = {"truncation": True, "max_length": self.length, "add_special_tokens": not has_bos}
+        encoded = self.tokenizer(*texts, return_tensors="pt", **options)
         return {key: value for key, value in encoded.items() if key != "token_type_ids" or takes(self.model, key)}
 
     def _features(self, media: Mapping[Medium, list[object]]) -> Inputs:

@@ -11,6 +11,7 @@ import itertools
 import json
 import mmap
 import os
+import statistics
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -123,7 +124,8 @@ def _read_media(path: Path, split: str | None, media: Collection[Medium], media_
         rows += [_with_split(row, split_of(table, folder), by_path) for row in listed]
     listed_splits = {row.get("split") for row in rows}
     unlisted = [file for file in files if not rows or (file in splits and splits[file] not in listed_splits)]
-    rows += file_rows(unlisted, folder, splits)
+    commonest = statistics.mode(map(medium_of_file, files))  # clips may have a cover, and photographs a voice note
+    rows += file_rows([file for file in unlisted if medium_of_file(file) is commonest], folder, splits)
     names = list(dict.fromkeys(str(row["split"]) for row in rows if "split" in row))
     if split is not None and names:
         check_split(split, names, path)

@@ -106,7 +106,7 @@ def test_classes_splits_and_stray_files(tmp_path):
     names = ["train/cat/a.png", "train/dog/a.PNG", "val/cat/b.png", "val/dog/b.jpg"]
     write_images(tmp_path, names)
     strays = ["train/.DS_Store", "train/cat/._a.png", "train/Thumbs.db", "README.md", "val/info.json", "notes.txt"]
-    for name in strays:
+    for name in (*strays, "train/cat/voice_note.m4a"):
         (tmp_path / name).write_text("{")
     assert rows(tmp_path) == [(names[0], "cat"), (names[1], "dog")]
     assert rows(tmp_path, "val") == [(names[2], "cat"), (names[3], "dog")]

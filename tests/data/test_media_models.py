@@ -103,13 +103,30 @@ def test_no_data_or_text_is_refused(family, medium, tmp_path, capsys):
             apply_pruning(model, FisherConfig(sparsity=0.2), data, processor)
 
 
-@pytest.mark.parametrize("family", ["vit", "whisper"])
+@pytest.mark.parametrize("family", ["vit", "llava"])
 def test_healing_takes_a_folder(family, tmp_path):
     (model, processor), data = tiny_media.build(family), data_for(family, tmp_path)
     teacher = Teacher(model, data, HealConfig(samples=8), processor)
     apply_pruning(model, FisherConfig(sparsity=0.5), data, processor)
     heal(model, teacher)
     assert sum(len(batch.indices) for batch in teacher.training) >= 4
+
+
+def test_a_recipe_takes_a_folder_and_names_its_column_of_transcripts(tmp_path):
+    saved("whisper", tmp_path)
+    table = data_for("whisper", tmp_path) / "metadata.csv"
+    table.write_text(table.read_text().replace("text", "said"))
+    recipe = {
+        "model": str(tmp_path / "model"),
+        "pruning": {"method": "fisher", "flops": 0.7, "group_size": 4},
+        "calibration": [{"data": str(table.parent), "column": "said"}],
+        "heal": {"samples": 8},
+    }
+    (tmp_path / "speech.yaml").write_text(json.dumps(recipe))
+    assert main(["run", str(tmp_path / "speech.yaml"), "--output", str(tmp_path / "out"), "--device", "cpu"]) == 0
+    [config] = (tmp_path / "out").rglob("config.json")
+    record = json.loads(config.read_text())["hf_prune"]
+    assert record["calibration"][0]["samples"] == 8 and record["healing"]
 
 
 def test_whisper_decodes_the_prompt_of_generate_and_then_the_transcript():
@@ -164,7 +181,6 @@ def test_chats_may_have_several_images_or_none_and_are_cut_only_in_their_text():
     model, processor = tiny_media.build("llava")
     chat = [{"role": "user", "content": "Compare them, at some length."}]
     rows = [{"images": [picture(seed) for seed in range(count)], "messages": chat} for count in (1, 2, 2, 0)]
-    processor.tokenizer.chat_template = processor.chat_template
     batches = load_batches(model, Sampling(4, 12, None, 0), rows, processor)
     assert sorted(batch.tokens for batch in batches) == [12, 28, 44, 44]
     assert all(batch.only(batch.indices).run(model).logits.isfinite().all() for batch in batches)
