@@ -22,7 +22,6 @@ from ..data.encoding import Encoder
 from ..data.media import medium_of, undecoded
 from ..data.naming import name_data
 from ..data.processors import context_length, takes
-from ..data.processors import resolve_tokenizer as resolve_tokenizer
 from ..data.sources import TextSource
 from ..record.history import JsonObject
 from ..runtime.running import input_device

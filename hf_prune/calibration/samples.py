@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .batches import Batch, context_length, takes_decoder_inputs, vocabulary_size
+from ..data.processors import context_length
+from .batches import Batch, takes_decoder_inputs, vocabulary_size
 
 _SAMPLES, _BATCHES = 32, 5
 _DECODED_TOKENS = 16

@@ -118,7 +118,10 @@ class Encoder:
         if not cells:
             if needs_media(self.model):
                 has = f"the columns {list(row)}" if isinstance(row, Mapping) else f"{row!r:.80}"
-                raise PruningError(f"This model reads {self.reads}, and a row of {source.label} has {has}.")
+                raise PruningError(
+                    f"This model reads {self.reads}, and a row of {source.label} has {has}. Give such files, or "
+                    f"batches of model inputs with {self.model.main_input_name}."
+                )
             return self._text(row, source)
         row = as_row(row)
         media = {medium: [self._read(medium, cell) for cell in own] for medium, own in cells.items()}

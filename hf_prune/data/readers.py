@@ -172,7 +172,7 @@ def _with_split(row: Row, of_table: str | None, of_files: Mapping[str, str]) -> 
     return {**row, "split": split} if split else row
 
 
-def read_split(data: str | os.PathLike[str], split: str) -> Table:
+def read_split(data: str | os.PathLike[str], split: str | None) -> Table:
     """One file, or one split of a folder, as a single table."""
     table, *others = read_path(Path(data).expanduser(), split)
     if others:

@@ -150,7 +150,7 @@ def open_tables(source: TextSource, media: Collection[Medium] = (), media_only: 
     return [undecoded(pick_split(data, source.split, source.label))]
 
 
-def open_split(name: str | os.PathLike[str], split: str, root: str | None = None, streaming: bool = True) -> Any:
+def open_split(name: str | os.PathLike[str], split: str | None, root: str | None = None, streaming: bool = True) -> Any:
     """One table: a file, or a split of a folder or of a Hub data set. `root` is a folder of local copies.
 
     Images and clips come as paths or bytes, for `encode_rows`, `read_image` and `read_audio`.

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..calibration.batches import Batch, resolve_tokenizer, vocabulary_size
+from ..calibration.batches import Batch, vocabulary_size
 from ..checkpoint.fingerprints import fingerprint, has_user_hooks, model_key
 from ..data.naming import name_data
+from ..data.processors import resolve_tokenizer
 from ..record.history import new_record
 from ..report import pruning_report
 from ..runtime.lora import without_adapters

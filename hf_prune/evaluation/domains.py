@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from ..calibration.batches import context_length, resolve_tokenizer
 from ..checkpoint.fingerprints import tokenizer_key
 from ..data.files import data_files, is_saved_data_set
 from ..data.naming import name_data
+from ..data.processors import context_length, resolve_tokenizer
 from ..data.sources import TextSource, located, unexpanded_mix
 from ..support.cache import Cache
 from .language import text_chunks

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..calibration.batches import Batch, context_length, is_causal_lm, make_batches, resolve_tokenizer
+from ..calibration.batches import Batch, is_causal_lm, make_batches
 from ..checkpoint.fingerprints import model_key
+from ..data.processors import context_length, resolve_tokenizer
 from ..data.texts import sample_texts
 from ..runtime.lora import without_adapters
 from ..runtime.running import measuring
