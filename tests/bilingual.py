@@ -25,7 +25,7 @@ def sentences(alphabet, count, seed):
     return [" ".join(rng.choices(words, weights, k=8)) + "." for _ in range(count)]
 
 
-LATIN, MORE_LATIN, CYRILLIC = sentences(_LATIN, 30, 1), sentences(_LATIN, 100, 2), sentences(_CYRILLIC, 30, 3)
+LATIN, MORE_LATIN, CYRILLIC = sentences(_LATIN, 120, 1), sentences(_LATIN, 100, 2), sentences(_CYRILLIC, 30, 3)
 
 
 @functools.cache

@@ -6,6 +6,8 @@ import numpy as np
 
 #: Without an amount, about this share of the tokens in further text may have to be spelt in smaller ones.
 _MISSED_SHARE = 1e-3
+#: A text needs this many tokens to show such a share.
+ENOUGH_TOKENS = round(1 / _MISSED_SHARE)
 #: The longest run of characters by which a token is compared with the seen ones.
 _LONGEST_RUN = 4
 #: A run's own record outweighs that of its shorter form once about this many tokens hold it.
@@ -57,11 +59,16 @@ def needed(counts: np.ndarray, odds: np.ndarray, optional: np.ndarray) -> np.nda
 
     The tokens that were seen once stand for those that further text would bring, as in Good-Turing estimation.
     """
-    once = np.sort(odds[(counts == 1) & optional])
-    missed = int(_MISSED_SHARE * counts.sum())
-    if not len(once):  # the text repeats itself, so its rarest tokens are the best guide
-        once = odds[(counts > 0) & optional]
-    return (counts > 0) | (odds >= (np.sort(once)[min(missed, len(once) // 2)] if len(once) else np.inf))
+    once, missed = np.sort(odds[(counts == 1) & optional]), _MISSED_SHARE * counts.sum()
+    if counts.sum() >= ENOUGH_TOKENS and len(once):
+        return (counts > 0) | (odds >= once[min(int(missed), len(once) // 2)])
+    # Too few to tell: the odds themselves say how what is still to come is shared among the unseen tokens.
+    unseen = np.flatnonzero(optional & (counts == 0))
+    unseen = unseen[np.argsort(odds[unseen])]
+    to_come = np.cumsum(np.exp(odds[unseen] - odds.max()))
+    is_needed = counts > 0
+    is_needed[unseen] = to_come * (len(once) + 1) > missed * to_come[-1:]
+    return is_needed
 
 
 def with_parts(tokens: Sequence[int], parts: Mapping[int, Sequence[int]]) -> list[int]:

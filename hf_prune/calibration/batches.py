@@ -26,6 +26,7 @@ from ..data.sources import TextSource
 from ..record.history import JsonObject
 from ..runtime.running import input_device
 from ..support.errors import PruningError
+from ..support.trimmed import trimming_digest
 
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8
@@ -149,6 +150,11 @@ def _draw_rows(model: PreTrainedModel, table: Any, sampling: Sampling) -> Iterat
 def takes_decoder_inputs(model: PreTrainedModel) -> bool:
     is_seq2seq = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
     return is_seq2seq and takes(model, "decoder_input_ids")
+
+
+def vocabulary_key(model: nn.Module) -> tuple[int | None, str | None]:
+    """It differs between a model and a copy of it whose token ids are others."""
+    return vocabulary_size(model), trimming_digest(model)
 
 
 def vocabulary_size(model: nn.Module) -> int | None:

@@ -7,7 +7,9 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from ..structures.tokenizer_rules import TokenizerRules
+from ..support.cache import digest
 from ..support.errors import PruningError
+from ..support.trimmed import DIGEST_KEY
 
 #: Files that list tokens or ids, and that a fast tokenizer's own save does not replace.
 _VOCABULARY_FILES = (
@@ -39,6 +41,7 @@ def with_tokens(tokenizer: PreTrainedTokenizerBase, kept: Sequence[int]) -> PreT
     expected = ([new_ids.get(index) for index in ids] for ids in old)
     if trimmed.get_vocab() != vocabulary or any(None not in a and a != b for a, b in zip(expected, new, strict=True)):
         raise PruningError(f"{problem}: once saved and loaded, it would give other ids than the model expects.")
+    trimmed.init_kwargs[DIGEST_KEY] = digest(sorted(vocabulary, key=vocabulary.__getitem__))
     return trimmed
 
 

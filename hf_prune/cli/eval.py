@@ -8,11 +8,12 @@ import os
 from ..checkpoint.fingerprints import fingerprint, matches
 from ..checkpoint.pretrained import load_config, load_processor
 from ..evaluation import Baseline
+from ..evaluation.baseline import check_comparable_after_trimming
 from ..hub import write_card
 from ..offloading.borrowing import take_over_offloaded
 from ..record.history import record_of_config
 from ..support.errors import PruningError
-from ..support.trimmed import is_trimmed
+from ..support.trimmed import trimming_digest
 from . import options
 
 
@@ -32,7 +33,10 @@ def run(args: argparse.Namespace) -> None:
         raise PruningError(f"{args.model!r} does not name a Hub model that it was pruned from. Pass --unpruned.")
     if args.card and not (record and os.path.isdir(args.model)):
         raise PruningError(f"--card needs the folder of a pruned model, and {args.model!r} is not one.")
-    processor = None if is_trimmed(config) else load_processor(args.model)
+    has_same_ids = trimming_digest(config) == trimming_digest(load_config(unpruned))
+    if not has_same_ids:
+        check_comparable_after_trimming(evaluation)
+    processor = load_processor(args.model) if has_same_ids else None
     model = options.load_on_device(unpruned, args.device, args.low_memory)
     if args.unpruned is None and record and not matches(record.base_fingerprint or "", fingerprint(model)):
         raise PruningError(

@@ -97,6 +97,7 @@ def count_tokens(
                 text for row in _drawn_rows(table, random.Random(seed)) for text in _all_texts(row, source, tokenizer)
             )
             pool += _limited(filter(None, texts), max(share, 1) * length * _TOKEN_CHARACTERS)
+        pool = list(dict.fromkeys(pool))  # copies would make the text seem to hold all of its language
         encoded = _token_ids(pool, tokenizer, add_special_tokens=False, verbose=False)
         if not len(ids := np.fromiter(itertools.chain.from_iterable(encoded), np.int64)):
             raise PruningError(f"There is no text in {source.label}.")

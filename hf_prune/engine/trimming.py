@@ -30,7 +30,7 @@ from ..structures.vocabulary import TokenTables, trimmed_embeddings
 from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
 from ..support.sentence import pipeline_of
-from ..support.trimmed import TRIMMED_TOKENIZER, VOCABULARY, check_tokenizer
+from ..support.trimmed import DIGEST_KEY, TRIMMED_TOKENIZER, VOCABULARY, check_tokenizer
 from .commit import start_record
 from .costs import flop_costs
 from .limits import size_budget
@@ -65,10 +65,15 @@ class TrimmingJob:
 
         counts, texts = count_tokens(calibration, reader, sampling.samples, sampling.length, sampling.seed)
         counts = np.pad(counts, (0, self.tables.size - len(counts)))
-        self.data = {"sources": name_data(calibration), "samples": texts, "tokens": int(counts.sum())}
         self.kept = _chosen(rules, required, counts, size)
-        self.missed_share = 1 - counts[self.kept].sum() / counts.sum()
+        self.notes = []
+        if missed := 1 - counts[self.kept].sum() / counts.sum():
+            self.notes.append(f"{missed:.2%} of the calibration text was in tokens that had to go.")
+        if counts.sum() < tokens.ENOUGH_TOKENS:
+            self.notes.append(f"{counts.sum()} tokens of text tell little about which tokens can go. Give more text.")
         self.trimmed = [with_tokens(one, self.kept) for one in self.tokenizers]
+        self.data = {"sources": name_data(calibration), "samples": texts, "tokens": int(counts.sum())}
+        self.data[DIGEST_KEY] = self.trimmed[0].init_kwargs[DIGEST_KEY]
         self.record = self._tried_record(min(int(counts.sum()) // texts, sampling.length))
 
     def _tokenizers(self, given: object) -> list[PreTrainedTokenizerBase]:
@@ -134,8 +139,7 @@ class TrimmingJob:
         record = with_step(model, [], self.request)
         self._history(record).step = len(record.configs) - 1
         record.calibration.append({"step": len(record.configs) - 1, **self.data})
-        if self.missed_share:
-            record.add_notes(f"{self.missed_share:.2%} of the calibration text was in tokens that had to go.")
+        record.add_notes(*self.notes)
         note_flops(model, record, flop_costs(model, [], [(self._batch(ids), 1)]), None, {})
         expected = self._outputs(ids)
         if expected.shape[-1] == self.tables.size and model.get_output_embeddings() is not None:

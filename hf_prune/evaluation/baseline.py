@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..calibration.batches import Batch, vocabulary_size
+from ..calibration.batches import Batch, vocabulary_key
 from ..checkpoint.fingerprints import fingerprint, has_user_hooks, model_key
 from ..data.naming import name_data
 from ..data.processors import resolve_tokenizer
@@ -41,7 +41,7 @@ class Baseline:
         self.evaluation, self.cache = evaluation, Cache(evaluation.cache)
         chunks = self._read_data(model, tokenizer)
         self._prompt = next(iter(chunks.values()))[0][None, : evaluation.timed_tokens] if chunks else None
-        self._vocabulary = vocabulary_size(without_adapters(model))
+        self._vocabulary = vocabulary_key(without_adapters(model))
         if evaluation.speed and not self._paired:
             self._timed_batch(model, [])  # a model that cannot be timed is refused before it runs
         self._fingerprint, self._hooked = fingerprint(model, bool(self._tasks)), has_user_hooks(model)
@@ -81,7 +81,7 @@ class Baseline:
         return run.scores(model, key, tokenizer, self.cache, self.evaluation.batch_size)
 
     def _has_same_vocabulary(self, model: nn.Module) -> bool:
-        return vocabulary_size(without_adapters(model)) == self._vocabulary
+        return vocabulary_key(without_adapters(model)) == self._vocabulary
 
     def _timed_batch(self, model: nn.Module, scorers: list[Scorer]) -> Batch | None:
         """Real inputs if there are any, for what a mixture of experts costs depends on its routing."""

@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import nn
 
-from ..calibration.batches import Sampling, vocabulary_size
+from ..calibration.batches import Sampling, vocabulary_key
 from ..data.encoding import Encoder
 from ..data.processors import needs_media
 from ..data.sources import TextSource
@@ -53,7 +53,7 @@ class Paired:
         return cls(name, data, kind, examples, settings)._encoded(model, processor)
 
     def _encoded(self, model: nn.Module, processor: object) -> Self:
-        self.scorer, self._vocabulary = self._new_scorer(model, processor), vocabulary_size(without_adapters(model))
+        self.scorer, self._vocabulary = self._new_scorer(model, processor), vocabulary_key(without_adapters(model))
         return self
 
     def _new_scorer(self, model: nn.Module, processor: object) -> Scorer:
@@ -75,7 +75,7 @@ class Paired:
 
     def scorer_for(self, model: nn.Module) -> Scorer:
         """A model with a trimmed vocabulary reads the same examples through its own tokenizer."""
-        if vocabulary_size(without_adapters(model)) == self._vocabulary:
+        if vocabulary_key(without_adapters(model)) == self._vocabulary:
             return self.scorer
         if self.holds_token_ids:
             raise PruningError("The two models have different vocabularies, so they need text, and not token ids.")

@@ -17,7 +17,7 @@ from ..record.history import KEY, read_record
 from ..runtime.lora import has_adapters, mask_adapter
 from ..support import internals
 from ..support.errors import PruningError
-from ..support.trimmed import TRIMMED_TOKENIZER
+from ..support.trimmed import TRIMMED_TOKENIZER, trimmed_size
 from .loader import CompactLoader, finish_loading
 from .quantizers import choose_quantizer
 
@@ -63,7 +63,7 @@ def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> object
         return _stock_push(model, repo_id, **options)
     from ..hub import push
 
-    return push(model, repo_id, tokenizer=False, **options)
+    return push(model, repo_id, tokenizer=None if trimmed_size(model) else False, **options)
 
 
 PreTrainedModel.push_to_hub, PreTrainedModel.save_pretrained = _push_to_hub, _save_pretrained

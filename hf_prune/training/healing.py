@@ -29,7 +29,7 @@ from ..support.errors import PruningError
 from ..support.interrupts import uninterrupted
 from ..support.sentence import pipeline_of, unwrapped
 from ..support.shadows import allow_shadows, shadowed
-from ..support.trimmed import trimmed_size
+from ..support.trimmed import trimming_digest
 from .teacher import HealConfig, Teacher, Updates
 
 #: The shares of the update that are tried, in turn.
@@ -58,12 +58,12 @@ def heal(
     names = _adaptable_layers(model)
     if not isinstance(teacher, Teacher):
         teacher = _unpruned_model(teacher, model)
-        _check_same_ids(model, trimmed_size(teacher))
+        _check_same_ids(model, trimming_digest(teacher))
         teacher = Teacher(teacher, data, config, tokenizer)
         gc.collect()  # a model that was loaded by name can go now
     elif data is not None or not isinstance(config, HealConfig | None):
         raise PruningError("A Teacher has its data already. Pass heal no other, and a HealConfig or none.")
-    _check_same_ids(model, teacher.trimmed_size)
+    _check_same_ids(model, teacher.trimming_digest)
     config = dataclasses.replace(config or teacher.config)
     from .distilling import distil  # peft takes a while to import
 
@@ -86,8 +86,8 @@ def check_in_memory(model: nn.Module) -> None:
         raise PruningError("An offloaded model cannot be trained. Prune and save it, then load it whole to heal it.")
 
 
-def _check_same_ids(model: nn.Module, teachers_trimmed_size: int | None) -> None:
-    if trimmed_size(model) != teachers_trimmed_size:
+def _check_same_ids(model: nn.Module, teachers_digest: str | None) -> None:
+    if trimming_digest(model) != teachers_digest:
         raise PruningError(
             "The teacher has other token ids than the model, because a vocabulary was trimmed. Trim it first, and let "
             "that model teach the one that is pruned from it."

@@ -24,7 +24,7 @@ from ..support.cache import Cache
 from ..support.checks import Settings, check_integer, check_number
 from ..support.errors import PruningError
 from ..support.sentence import unwrapped
-from ..support.trimmed import trimmed_size
+from ..support.trimmed import trimming_digest
 
 #: The teacher's most likely classes are kept one by one, and the rest as one.
 _TOP = 128
@@ -93,7 +93,7 @@ class Teacher:
         if as_statistics(data):
             raise PruningError("Healing needs the data itself. Statistics are not enough.")
         self.config = dataclasses.replace(config or HealConfig())
-        self.trimmed_size = trimmed_size(model)
+        self.trimming_digest = trimming_digest(model)
         self.training: list[Batch] = []
         #: Each domain's name, and its batches.
         self.held_out: list[tuple[str, list[Batch]]] = []

@@ -110,11 +110,20 @@ def test_unseen_tokens_of_the_same_language_are_preferred(kind):
         return [sum(piece in vocabulary for piece in part) / len(part) for part in pieces]
 
     old = tokenizer(kind)
-    seen = {piece for text in LATIN for piece in old.tokenize(text)}
-    apply_pruning(model, TRIM, LATIN, own)
+    seen = {piece for text in LATIN[:20] for piece in old.tokenize(text)}
+    half_of_the_optional = (len(old) - len(TokenizerRules(old).required())) / len(old) / 2
+    apply_pruning(model, FisherConfig(structure="vocabulary", sparsity=half_of_the_optional), LATIN[:20], own)
     latin, cyrillic = shares_kept(own.get_vocab())
-    assert latin > 0.9
-    assert cyrillic < 0.35
+    assert latin > 0.8
+    assert cyrillic < 0.2
+
+
+def test_a_short_text_however_often_repeated_rules_out_little():
+    model, own = pair("llama", "unigram")
+    before = list(map(own.tokenize, MORE_LATIN))
+    apply_pruning(model, TRIM, LATIN[:2] * 500, own)
+    assert list(map(own.tokenize, MORE_LATIN)) == before
+    assert "Give more text" in pruning_report(model).summary()
 
 
 def test_the_padding_settings_of_a_tokenizer_file_follow():
@@ -227,14 +236,63 @@ def test_the_old_tokenizer_neither_stays_nor_travels(tmp_path, hub):
         push(model, "user/wrong", tokenizer=tokenizer("wordpiece"))
     with pytest.raises(PruningError, match="Use the tokenizer that was trimmed with it"):
         apply_pruning(model, FisherConfig(sparsity=0.5), LATIN, tokenizer("wordpiece"))
+    with pytest.raises(PruningError, match="Load its own tokenizer again"):
+        apply_pruning(tiny.load("bert", folder), FisherConfig(sparsity=0.5), LATIN, own)
+    other, others = pair("bert", "wordpiece")
+    apply_pruning(other, FisherConfig(structure="vocabulary", sparsity=0.7), CYRILLIC, others)
+    with pytest.raises(PruningError, match="Use the tokenizer that was trimmed with it"):
+        apply_pruning(model, FisherConfig(sparsity=0.5), LATIN, tf.AutoTokenizer.from_pretrained(save(tmp_path, other)))
     model.push_to_hub("user/method")
     push(model, "user/function")
     model.save_pretrained(folder)
+    tiny.load("bert", folder).push_to_hub("user/loaded")
     saved = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
-    for files in (hub.repos["user/method"].files, hub.repos["user/function"].files, saved):
+    for files in (saved, *(hub.repos[f"user/{name}"].files for name in ("method", "function", "loaded"))):
         assert not {"vocab.txt", "added_tokens.json"} & files.keys()
         assert Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab() == own.get_vocab()
     assert f"keeps {len(own)} of" in hub.repos["user/method"].files["README.md"].decode()
+
+
+@pytest.mark.parametrize("options", [["--heal", "samples=8", "length=32"], ["--low-memory", "work"]])
+def test_the_shell_prunes_a_list(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, own = pair("llama", "byte_level", dtype=torch.bfloat16)
+    (tmp_path / "latin.txt").write_text("\n".join(LATIN))
+    command = ["prune", save("model", model, own), "--structure", "vocabulary,unit,head", "--size", "0.7"]
+    assert not main([*command, "--group-size", "4", "--calibration", "latin.txt", "--output", "out", *options])
+    loaded, saved = tiny.load("llama", "out"), tf.AutoTokenizer.from_pretrained("out")
+    report = pruning_report(loaded)
+    assert report.bytes_after <= 0.7 * report.bytes_before
+    assert report.tokens_after == len(saved) < len(own)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert outputs(loaded, saved).isfinite().all()
+
+
+def test_each_model_is_measured_through_its_own_tokenizer_or_not_at_all(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "latin.txt").write_text("\n".join(LATIN))
+    (tmp_path / "cyrillic.txt").write_text("\n".join(CYRILLIC))
+    prune = ["prune", save("model", *pair("llama", "unigram")), "--structure", "vocabulary", "--sparsity", "0.3"]
+    for name in ("latin", "cyrillic"):
+        assert not main([*prune, "--calibration", f"{name}.txt", "--output", name])
+    for command in (
+        [*prune, "--calibration", "latin.txt", "--output", "out"],
+        ["eval", "latin", "--unpruned", "model"],
+        ["eval", "latin", "--unpruned", "cyrillic"],  # as many tokens, but others
+    ):
+        assert main([*command, "--eval-text", "latin.txt"])
+        assert "other token ids" in capsys.readouterr().err
+    assert main([*prune, "--calibration", "latin.txt", "--output", "out", "--heal"])
+    assert "nothing to heal" in capsys.readouterr().err
+
+
+def test_a_compact_model_is_trimmed_and_loads_again(tmp_path):
+    model, own = pair("bert", "wordpiece", num_attention_heads=4)
+    apply_pruning(model, FisherConfig(flops=0.6, group_size=4, calibration_samples=1), LATIN, own)
+    before = outputs(model, own)
+    loaded = tiny.load("bert", save(tmp_path, apply_pruning(model, TRIM, LATIN, own)))
+    torch.testing.assert_close(outputs(loaded, own), before)
+    assert 0.5 < pruning_report(loaded).flops_after / pruning_report(loaded).flops_before <= 0.6
 
 
 def test_healing_refuses_a_teacher_with_other_ids():
