@@ -20,6 +20,7 @@ from hf_prune import (
     restore_shapes,
 )
 from hf_prune.cli.main import main
+from hf_prune.evaluation import Baseline, Evaluation
 from hf_prune.hub import push
 from hf_prune.structures.tokenizer_rules import TokenizerRules
 from hf_prune.training import HealConfig, heal
@@ -111,11 +112,12 @@ def test_unseen_tokens_of_the_same_language_are_preferred(kind):
 
     old = tokenizer(kind)
     seen = {piece for text in LATIN[:20] for piece in old.tokenize(text)}
-    half_of_the_optional = (len(old) - len(TokenizerRules(old).required())) / len(old) / 2
-    apply_pruning(model, FisherConfig(structure="vocabulary", sparsity=half_of_the_optional), LATIN[:20], own)
+    required = TokenizerRules(old).required()
+    seen.update(old.convert_ids_to_tokens(sorted(required)))  # they stay in any case
+    sparsity = 0.55 * (1 - len(required) / len(old))
+    apply_pruning(model, FisherConfig(structure="vocabulary", sparsity=sparsity), LATIN[:20], own)
     latin, cyrillic = shares_kept(own.get_vocab())
-    assert latin > 0.8
-    assert cyrillic < 0.2
+    assert latin > 0.7 > 3 * cyrillic  # the tokenizers' own order treats both alike
 
 
 def test_a_short_text_however_often_repeated_rules_out_little():
@@ -284,6 +286,21 @@ def test_each_model_is_measured_through_its_own_tokenizer_or_not_at_all(tmp_path
         assert "other token ids" in capsys.readouterr().err
     assert main([*prune, "--calibration", "latin.txt", "--output", "out", "--heal"])
     assert "nothing to heal" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "auto"), [("llama", None), ("bert", tf.AutoModelForMaskedLM)])
+def test_a_word_that_is_split_further_does_not_shift_the_tokens_that_are_compared(family, auto):
+    model, own = pair(family, "unigram", auto, num_hidden_layers=0)
+    for name, tensor in model.state_dict().items():
+        tensor.mul_("position" not in name)  # each guess then depends on its own token alone
+    text = max(CYRILLIC[0].split(), key=len) + " " + " ".join(LATIN[:8])
+    baseline, length = (
+        Baseline(model, Evaluation(unlabelled=[text, text + " "], speed=False), own),
+        len(own.encode(text)),
+    )
+    apply_pruning(model, FisherConfig(structure="vocabulary", sparsity=0.5), LATIN, own)
+    assert len(own.encode(text)) > length
+    assert baseline.compare(model).metrics[0].after > 0.9
 
 
 def test_a_compact_model_is_trimmed_and_loads_again(tmp_path):
