@@ -1,7 +1,8 @@
 """Four dense models under a FLOP budget, in one shot: hf_prune, MLP units alone, and Torch-Pruning.
 
 Every method is offered the same calibration data, from the train split, and is scored on the validation split.
-"unpruned" and "units" also run with hf_prune 0.1.0 on the path. "torch_pruning" needs the `benchmark` extra.
+"unpruned" and "units" also run with hf_prune 0.1.0 on the path, except on "ner", which needs the `entities` extra.
+"torch_pruning" needs the `benchmark` extra.
 """
 
 import argparse

@@ -14,10 +14,10 @@ from pathlib import Path
 import onnxruntime
 import pandas as pd
 from flops_cases import Entities
-from hf_prune.evaluation.scorers.entities import entity_counts
 from reference_setting import machine
 from transformers import AutoConfig, AutoTokenizer, BatchEncoding
 
+from hf_prune.evaluation.scorers.entities import entity_counts
 from hf_prune.support.tables import format_bytes, format_table
 
 Words = list[str]

@@ -131,23 +131,14 @@ class Entities(Case):
         return [row[: example.tokens] for row, example in zip(super().outputs(model, batch), batch, strict=True)]
 
     def score(self, outputs: Sequence[Tensor], labels: Sequence[Any]) -> float:
-        hits = total = 0
-        for output, label in zip(outputs, labels, strict=True):
-            found, true = (self._spans(tags[label != NO_LABEL]) for tags in (output.argmax(-1), label))
-            hits += len(found & true)
-            total += len(found) + len(true)
-        return 2 * hits / max(total, 1)
+        from hf_prune.evaluation.scorers.entities import entity_counts  # here, for the other cases run with 0.1.0
 
-    def _spans(self, tags: Tensor) -> set[tuple[str, int, int]]:
-        """As in CoNLL's scorer, an I- tag that continues nothing starts an entity."""
-        spans, open_kind, start = set(), "", 0
-        for position, tag in enumerate([*(self.config.id2label[tag] for tag in tags.tolist()), "O"]):
-            prefix, _, kind = tag.partition("-")
-            if prefix != "I" or kind != open_kind:
-                if open_kind:
-                    spans.add((open_kind, start, position))
-                open_kind, start = kind, position
-        return spans
+        counts = []
+        for output, label in zip(outputs, labels, strict=True):
+            true, found = (tags[label != NO_LABEL].tolist() for tags in (label, output.argmax(-1)))
+            counts.append(entity_counts(map(self.config.id2label.get, true), map(self.config.id2label.get, found)))
+        matched, total = np.sum(counts, 0)
+        return float(matched / max(total, 1))
 
 
 class Similarity(Case):

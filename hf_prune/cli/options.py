@@ -158,7 +158,7 @@ def evaluation_from(args: argparse.Namespace, length: int = 512) -> Evaluation:
             raise PruningError(f"Two texts are called {min(domain)!r}. Name each, as in --eval-text NAME=X.")
         texts |= domain
     length = length if texts else Evaluation.length
-    examples = {}
+    examples: dict[str, Any] = {}
     if args.labelled is not None:
         examples |= examples_from("labelled", TextSource(args.labelled, split=args.split), args.local_data)
     if args.unlabelled is not None:

@@ -22,7 +22,9 @@ def declared_names(table: object, column: str) -> list[str]:
     return getattr(getattr(feature, "feature", feature), "names", [])
 
 
-def class_numbers(labels: Sequence[object], names: Mapping[str, int], declared: Sequence[str] = ()) -> list[int]:
+def class_numbers(
+    labels: Sequence[object], names: Mapping[str, int], declared: Sequence[str] = (), item: str = "example"
+) -> list[int]:
     """Labels are the model's `names`, in any letter case, or else numbers. A column is judged as a whole."""
     for label in labels:
         if not isinstance(label, str | int | float | None):
@@ -57,7 +59,7 @@ def class_numbers(labels: Sequence[object], names: Mapping[str, int], declared: 
         if number is None:
             others = f" or one of {list(names)!s:.200}" if names else ", 0 or more"
             raise PruningError(
-                f"The label {label!r:.80} of example {row} is not a class number{others}.{suggest(label, names)}"
+                f"The label {label!r:.80} of {item} {row} is not a class number{others}.{suggest(label, names)}"
             )
         classes.append(number)
     return classes

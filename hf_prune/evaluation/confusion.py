@@ -18,10 +18,11 @@ def most_harmed_classes(confusion: Mapping[str, list]) -> dict[str, list]:
     if len(labels) <= _MOST_CLASSES:
         return dict(confusion)
     before, after = np.array(confusion["before"]), np.array(confusion["after"])
-    shown = np.sort(np.lexsort((-before.sum(1), after.diagonal() - before.diagonal()))[: _MOST_CLASSES - 1])
+    by_harm = np.lexsort((-before.sum(1), after.diagonal() - before.diagonal()))
+    shown = np.sort(by_harm[before.sum(1)[by_harm] > 0][: _MOST_CLASSES - 1])
     places = np.full(len(labels), len(shown))
     places[shown] = range(len(shown))
-    merge = np.eye(_MOST_CLASSES, dtype=int)[places]
+    merge = np.eye(len(shown) + 1, dtype=int)[places]
     return {
         "labels": [*(labels[number] for number in shown), f"{len(labels) - len(shown):,} others"],
         "before": (merge.T @ before @ merge).tolist(),

@@ -10,14 +10,14 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..calibration.batches import Batch, is_causal_lm, is_generative
+from ..calibration.batches import Batch, is_causal_lm
 from ..calibration.samples import made_up_batch
 from ..report import PruningReport
 from ..runtime.lora import without_adapters
 from ..runtime.running import eval_mode, input_device
 from ..support.errors import PruningError
 from .memory import peak_bytes
-from .speed import decode, median_seconds, most_new_tokens, write
+from .speed import Written, decode, median_seconds, most_new_tokens, write
 
 _SIZES = ("bytes", "parameters", "active_parameters")
 _NEW_TOKENS = 32
@@ -45,13 +45,13 @@ def _tokens_to_decode(model: nn.Module, batch: Batch) -> int:
     model = without_adapters(model)
     if is_causal_lm(model):
         return _NEW_TOKENS if "input_ids" in batch.inputs else 0
-    if is_generative(model) and "decoder_input_ids" in batch.inputs:
+    if isinstance(batch, Written):
         return most_new_tokens(model, min(batch.inputs["decoder_input_ids"].shape[1], _NEW_TOKENS))
     return 0
 
 
 def _decode(model: PreTrainedModel, batch: Batch, count: int) -> None:
-    if model.config.is_encoder_decoder:
+    if isinstance(batch, Written):
         inputs = {name: value for name, value in batch.inputs.items() if name != "decoder_input_ids"}
         write(model, inputs, min_new_tokens=count, max_new_tokens=count, num_beams=1)
     else:
@@ -87,7 +87,7 @@ def describe_timing(model: nn.Module, batch: Batch) -> str:
     shape = " x ".join(map(str, next(iter(batch.inputs.values())).shape))
     unit = "tokens" if "input_ids" in batch.inputs else "values"
     decoding = f"; decode is {count} tokens at batch 1" if (count := _tokens_to_decode(model, batch)) else ""
-    if decoding and "decoder_input_ids" in batch.inputs:
+    if isinstance(batch, Written):
         decoding += ", with the encoder's pass"
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     return (

@@ -89,8 +89,7 @@ def read_labelled(model: nn.Module, data: Any, columns: Sequence[str], labels_ar
         raise PruningError("Labelled data must be rows or batches that are dicts, and hold at least one.")
     label, rows = _label_column(first, columns), itertools.chain([first], rest)
     examples = Examples(declared=declared_names(data, label))
-    has_several = isinstance(_as_python(first[label]), list | tuple)
-    if has_several and (not labels_are_lists or "input_ids" in first):
+    if not labels_are_lists and isinstance(_as_python(first[label]), list | tuple):
         for batch in rows:
             start = len(examples.labels)
             examples.labels += map(_as_python, _as_python(batch[label]))
@@ -140,7 +139,7 @@ def _model_inputs(batch: Mapping[str, Any], label: str) -> dict[str, Tensor]:
 
 
 def _label_column(row: Mapping[str, object], usual: Sequence[str]) -> str:
-    by_name = by_plain_name(row)
+    by_name = {name.replace(" ", "_"): column for name, column in by_plain_name(row).items()}
     for name in usual:
         if name in by_name:
             return by_name[name]

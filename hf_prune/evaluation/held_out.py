@@ -37,7 +37,7 @@ def held_out(source: TextSource, root: Root, or_all: bool = False) -> TextSource
 
 def open_labelled(source: TextSource, root: Root) -> Iterable[object]:
     source = held_out(source, root)
-    if not isinstance(source.data, str | os.PathLike):
+    if source.split is None or not isinstance(source.data, str | os.PathLike):
         return open_tables(source)[0]
     return open_split(f"{source.data}:{source.name}" if source.is_on_hub and source.name else source.data, source.split)
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..calibration.batches import Sampling, vocabulary_key
 from ..data.encoding import Encoder
+from ..data.naming import name_data
 from ..data.processors import needs_media
 from ..data.sources import TextSource
 from ..runtime.lora import without_adapters
@@ -14,7 +15,7 @@ from ..support.cache import Cache
 from ..support.errors import PruningError
 from .examples import Examples, read_labelled, read_unlabelled
 from .results import Metric
-from .scorers import Answers, Outputs, Scorer, scorer_class
+from .scorers import Outputs, Scorer, scorer_class
 from .settings import Evaluation
 
 _WHOLE_CONTEXT = 2**31
@@ -25,7 +26,8 @@ class Paired:
 
     def __init__(self, name: str, data: object, kind: type[Scorer], examples: Examples, settings: Evaluation) -> None:
         self.name, self._kind, self._examples, self._settings = name, kind, examples, settings
-        self._hub_id = data.copy_of or (data.data if data.is_on_hub else None) if isinstance(data, TextSource) else None
+        source = name_data(data)[0] if isinstance(data, TextSource) else {}
+        self._hub_id = source["name"] if source.get("hub") else None
 
     @classmethod
     def labelled(cls, model: nn.Module, processor: object, settings: Evaluation) -> Self:
@@ -46,7 +48,7 @@ class Paired:
         count = settings.unlabelled_samples or kind.default_count
         sampling = Sampling(count, settings.length, settings.batch_size, settings.seed)
         examples = read_unlabelled(inner, data, processor, sampling, settings.local_data)
-        if kind is Answers and examples.batches:  # token ids do not say which of them are the context
+        if examples.batches and kind.needs_rows(inner):
             kind = Outputs
         if settings.labelled is not None and name == settings.labelled_name:
             name += ", unlabelled"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.image import AxesImage
 
+_LONGEST_NAME = 18
 _COLOURS = {"worse": "tab:red", "not clearly worse": "tab:gray", "disagreement with the unpruned model": "tab:blue"}
 
 
@@ -50,12 +51,16 @@ def plot_gate_histograms(histograms: Mapping[str, Sequence[int]], path: Path) ->
             panel.yaxis.set_minor_formatter("")
 
 
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+
+
 def draw_confusion(panel: "Axes", confusion: Mapping[str, list], side: str, title: str) -> "AxesImage":
     """Shares of each true class, on a square-root scale so that rare mistakes show."""
     from matplotlib.colors import PowerNorm
 
     confusion = most_harmed_classes(confusion)
-    matrix, labels = np.array(confusion[side]), [label[:16] for label in confusion["labels"]]
+    matrix, labels = np.array(confusion[side]), list(map(_short, confusion["labels"]))
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     image = panel.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
     panel.set(title=title, xlabel="predicted", ylabel="true")
@@ -122,6 +127,7 @@ def plot_changes(results: Results, path: Path) -> None:
                 textwrap.fill(m.dataset, 26, max_lines=3) + ("" if m.name == "kl" else f"\n{m.name}") for m in group
             ]
             panel.set_yticks(range(len(group)), names)
+            panel.locator_params("x", nbins=5)
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=label, ylim=(len(group) - 0.4, -0.6))
         row[0].figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)

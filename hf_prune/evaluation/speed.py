@@ -1,15 +1,18 @@
 """Tokens per second, with the contenders taking turns so that drift in the machine hits all alike."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedModel
+from transformers.utils import logging
 
+from ..calibration.batches import Batch
 from ..runtime.running import eval_mode, input_device
 
 _LONGEST_PROMPT = 4
@@ -21,6 +24,10 @@ class Speed:
 
     decode: float
     prefill: float
+
+
+class Written(Batch):
+    """One sample for an encoder-decoder, whose `decoder_input_ids` are what the model wrote for it."""
 
 
 def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -43,10 +50,21 @@ def most_new_tokens(model: PreTrainedModel, wanted: int) -> int:
     return min(wanted, positions - _LONGEST_PROMPT) if positions else wanted
 
 
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """On each call, `generate` would warn of settings in the model's own generation config."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
 def write(model: PreTrainedModel, inputs: Mapping[str, object], **options: object) -> Tensor:
     """What an encoder-decoder writes for these inputs, without sampling."""
     moved = BatchFeature(dict(inputs)).to(device=input_device(model), dtype=model.dtype)
-    with eval_mode(model):
+    with eval_mode(model), _quiet():
         return model.generate(
             **moved, **options, do_sample=False, num_return_sequences=1, return_dict_in_generate=False
         )

@@ -62,6 +62,8 @@ def _quality(rows: list[list[Point]], metrics: list[Metric], path: Path) -> None
             panel.remove()
         for panel, metric in zip(grid.flat, metrics, strict=False):
             _draw_metric(panel, rows, metric)
+        grid[0, 0].fill_between([], [], color="gray", alpha=0.15, linewidth=0, label="95% interval")
+        grid[0, 0].scatter([], [], s=8, color="gray", label="one random seed")
         grid[0, 0].legend()
 
 

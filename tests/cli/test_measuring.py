@@ -1,14 +1,17 @@
 """Embedders, taggers, vision and speech are measured by every command, and in their cards."""
 
 import json
+from pathlib import Path
 
 import datasets
 import pytest
 
 from hf_prune.cli.main import main
 from hf_prune.evaluation import Results
-from tests import tiny_media
+from tests import embedders, tiny_media
 from tests.evaluation.test_scorers import sentences, tagger, word_tags, word_tokenizer
+
+RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 def names(results):
@@ -58,3 +61,33 @@ def test_a_card_gives_word_error_rate_and_agreement(tmp_path):
     assert " | ".join(results["speech", "word error rate"].row()[1:3]) in card.replace("*", "")
     assert "Agreement with the unpruned model on speech: **same transcript" in card
     assert (out / "pruning-changes.png").exists()
+
+
+def run_recipe(name, folder, *settings):
+    """With a few steps of healing in place of its minutes."""
+    small = ["heal={samples: 16, length: 32}", "pruning.calibration_samples=2", "evaluation.speed=false"]
+    assert main(["run", str(RECIPES / f"{name}.yaml"), *small, *settings, "--output", str(folder)]) == 0
+    record = json.loads((folder / "run/config.json").read_text())["hf_prune"]
+    assert bool(record["healing"]) == ("heal=null" not in settings)
+    return Results.from_pretrained(folder / "run"), record["flops"][1] / record["flops"][0]
+
+
+def test_the_taggers_recipe(ner, tmp_path):
+    model, words = ner
+    settings = [f"model={model}", f"calibration={words}", f"evaluation.labelled={words}"]
+    results, flops = run_recipe("bert_ner", tmp_path / "out", *settings)
+    assert names(results) == ["entity F1", "same entities"] and flops <= 0.25
+    assert results.metrics[0].before == 1 > results.metrics[0].after
+    assert "pruning-confusion.png" in (tmp_path / "out/run/README.md").read_text()
+
+
+def test_the_embedders_recipe(tmp_path):
+    embedders.build(tmp_path / "inner").save(str(tmp_path / "model"), create_model_card=False)
+    for split, seed in (("train", 0), ("validation", 2)):
+        pairs = {"sentence1": sentences(24, seed), "sentence2": sentences(24, seed + 1), "score": range(24)}
+        datasets.Dataset.from_dict(pairs).to_parquet(tmp_path / f"data/stsb/{split}.parquet")
+    settings = [f"model={tmp_path / 'model'}", f"local_data={tmp_path / 'data'}", "heal=null"]
+    results, flops = run_recipe("minilm_embedder", tmp_path / "out", *settings)
+    assert names(results) == ["Spearman correlation", "neighbour overlap", "mean cosine"] and flops <= 0.5
+    metric = results["sentence-transformers/stsb validation, local copy", "neighbour overlap"]
+    assert (metric.examples, metric.hub_id) == ("10 nearest in a pool of 48", "sentence-transformers/stsb")

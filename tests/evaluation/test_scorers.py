@@ -280,7 +280,17 @@ def test_of_many_classes_the_most_harmed_are_named():
         (tf.AutoModel, {"unlabelled_samples": 5}, "no effect"),
         (tf.AutoModelForMaskedLM, {"labelled": [{"text": "w1", "label": 1}]}, "--unlabelled"),
         (tf.AutoModelForTokenClassification, {"labelled": [{"tokens": ["w1"], "tags": [0, 1]}]}, "1 words and 2 tags"),
-        (tf.AutoModelForTokenClassification, {"labelled": [{"tokens": ["w1"], "tags": ["B-X"]}]}, "'B-X'"),
+        (tf.AutoModelForTokenClassification, {"labelled": [{"tokens": ["w1"], "tags": ["B-X"]}]}, "'B-X' of word 1"),
+        (
+            tf.AutoModel,
+            {"labelled": [{"text1": "w1", "text2": t, "score": len(t)} for t in ("w2", "")]},
+            "2 has a score",
+        ),
+        (
+            tf.AutoModelForQuestionAnswering,
+            {"labelled": [{"question": "w1", "context": "w2", "answer": ""}]},
+            "No question",
+        ),
         (tf.AutoModelForQuestionAnswering, {"unlabelled": ["w1 w2", "w3 w4"]}, "'question' and a 'context'"),
     ],
 )

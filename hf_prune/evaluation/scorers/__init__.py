@@ -18,7 +18,7 @@ from .texts import Texts
 from .tokens import Tokens
 from .transcripts import CTCTranscripts, Transcripts
 
-__all__ = ["Answers", "Outputs", "Scorer", "scorer_class"]
+__all__ = ["Outputs", "Scorer", "scorer_class"]
 
 
 def scorer_class(model: nn.Module, has_labels: bool) -> type[Scorer]:
@@ -40,7 +40,9 @@ def scorer_class(model: nn.Module, has_labels: bool) -> type[Scorer]:
     if head in ("QuestionAnswering", "QuestionAnsweringSimple") and not needs_media(model):
         return Answers
     if re.match("(Sequence|Image|Audio|Video)Classification", head):
-        return Scores if model.config.num_labels == 1 else Classes
+        if model.config.num_labels == 1:
+            return Scores
+        return unknown if model.config.problem_type == "regression" else Classes
     is_bare = name in stock and not head and not name.endswith("Backbone")
     if is_bare and not has_two_towers(model) and not takes_decoder_inputs(model):
         return Embeddings

@@ -56,11 +56,15 @@ class Answers(Scorer[str]):
     labels_are_lists = True
 
     def __init__(self, encoder: Encoder, examples: Examples, batch_size: int | None) -> None:
-        if examples.batches:
-            raise PruningError("Question answering is measured on rows of a 'question' and a 'context'.")
         self.true = [_read_answers(answers) or [""] for answers in examples.labels]
+        if self.true and all(answers == [""] for answers in self.true):
+            raise PruningError("No question has an answer. Pass the data as unlabelled= (--unlabelled).")
         self.windows: list[_Window] = []
         super().__init__(encoder, examples, batch_size)
+
+    @classmethod
+    def needs_rows(cls, model: nn.Module) -> bool:
+        return True
 
     def encode(self, encoder: Encoder, items: list[Example]) -> Iterator[Inputs]:
         tokenizer, length = encoder.tokenizer, min(_WINDOW, encoder.length)

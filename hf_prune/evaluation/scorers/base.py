@@ -37,6 +37,11 @@ class Scorer(ABC, Generic[Prediction]):
         self.examples = examples
         self.batches = examples.batches or make_batches(encoder.model, self.encode(encoder, examples.items), batch_size)
 
+    @classmethod
+    def needs_rows(cls, model: nn.Module) -> bool:
+        """Whether model inputs alone say too little, such as which tokens are a question's context."""
+        return False
+
     def encode(self, encoder: Encoder, items: list[Example]) -> Iterator[Inputs]:
         return encode(encoder, items)
 
@@ -69,8 +74,8 @@ class Scorer(ABC, Generic[Prediction]):
 
         def run(batch: Batch) -> dict[str, Tensor]:
             outputs = self.run(model, batch)
-            if not outputs.isfinite().all():
-                raise PruningError(f"This {type(model).__name__} gives outputs that are not finite numbers.")
+            if outputs.isnan().any():
+                raise PruningError(f"This {type(model).__name__} gives outputs that are not numbers (NaN).")
             return {"outputs": outputs.contiguous()}
 
         outputs: dict[int, Tensor] = {}

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 from torch import Tensor
 
-from ...data.columns import by_plain_name
+from ...data.columns import by_plain_name, plain
 from ...data.rows import as_list
 from ...support.errors import PruningError
 
@@ -39,7 +39,7 @@ def as_scores(labels: Sequence[object]) -> np.ndarray:
     scores = []
     for number, label in enumerate(labels, 1):
         try:
-            scores.append(float(int(label) if isinstance(label, bool) else str(label).replace(",", ".")))
+            scores.append(float({"true": "1", "false": "0"}.get(plain(label), plain(label)).replace(",", ".")))
         except ValueError:
             scores.append(math.nan)
         if not math.isfinite(scores[-1]):

@@ -47,6 +47,7 @@ class Embeddings(Scorer[Tensor]):
                 "An embedder's labelled data must be rows of 'sentence1', 'sentence2' and 'score'. For its agreement "
                 "with the unpruned model on other data, pass that as unlabelled= (--unlabelled)."
             )
+        self.has_modules = encoder.embedder is not None
         self.true = as_scores(examples.labels)
         #: For each labelled pair, the positions of its texts among the samples.
         self.pairs: list[list[int]] = []
@@ -55,13 +56,21 @@ class Embeddings(Scorer[Tensor]):
     def encode(self, encoder: Encoder, items: list[Example]) -> Iterator[Inputs]:
         if len(self.true):
             positions: dict[str, int] = {}
-            for item in items:
-                self.pairs.append([positions.setdefault(text, len(positions)) for text in paired_texts(item.row)[:2]])
+            for number, item in enumerate(items, 1):
+                texts = [text.strip() for text in paired_texts(item.row)[:2]]
+                if not all(texts):
+                    raise PruningError(f"Example {number} has a score, and one of its two texts is empty.")
+                self.pairs.append([positions.setdefault(text, len(positions)) for text in texts])
             items = [Example(text, items[0].source) for text in positions]
         return super().encode(encoder, items)
 
     def run(self, model: nn.Module, batch: Batch) -> Tensor:
         pooled = embedding(model, batch.inputs)
+        if self.has_modules != (pooled is not None):
+            raise PruningError(
+                "Only one of the two models has sentence-transformers' pooling, so their embeddings cannot be "
+                "compared. Load both in the same way, such as with SentenceTransformer."
+            )
         return nn.functional.normalize((_pooled(model, batch) if pooled is None else pooled).float(), dim=-1)
 
     def read_outputs(self, outputs: list[Tensor]) -> list[Tensor]:

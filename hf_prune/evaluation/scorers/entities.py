@@ -71,11 +71,9 @@ class Entities(Scorer[Tags]):
                 raise PruningError(f"Example {number} has {len(words)} words and {len(tags)} tags.")
 
     def _read_tags(self, model: nn.Module, examples: Examples) -> list[Tags]:
-        if examples.labels and examples.batches:
-            raise PruningError("A tagger's labelled data must be rows of words and their tags, not model inputs.")
         rows = [list_in(tags, "tags") for tags in examples.labels]
         tags = list(itertools.chain(*rows))
-        numbers = class_numbers(tags, class_names(model.config), examples.declared)
+        numbers = class_numbers(tags, class_names(model.config), examples.declared, "word")
         if max(numbers, default=0) >= len(self.names):
             raise PruningError(f"The data has the tag {max(numbers)}, and the model has only {self.names!s:.200}.")
         self.are_numbers = not {*map(str, tags), *examples.declared} & set(self.names)

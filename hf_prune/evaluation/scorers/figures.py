@@ -12,9 +12,15 @@ from ..results import AGREEMENT, Metric
 
 def score(name: str, before: float, after: float, interval: Interval | None, examples: str) -> Metric:
     """A score against labels, of which more is better. The baseline names its data."""
-    values = {"before": float(before), "after": float(after)}
     return Metric(
-        dataset="", name=name, **values, interval=interval, examples=examples, higher_is_better=True, kind="score"
+        dataset="",
+        name=name,
+        before=float(before),
+        after=float(after),
+        interval=interval,
+        examples=examples,
+        higher_is_better=True,
+        kind="score",
     )
 
 

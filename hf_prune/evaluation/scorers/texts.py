@@ -4,13 +4,14 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from ...calibration.batches import Batch
 from ...data.encoding import Encoder
 from ..examples import Examples
 from ..results import Metric
-from ..speed import most_new_tokens, write
+from ..speed import Written, most_new_tokens, write
 from .base import Scorer
 from .cells import UNSPACED, extra_module
 from .figures import as_agreement, ratio_score, share_the_same
@@ -53,7 +54,7 @@ class Texts(Scorer[str]):
         #: What the model wrote for each sample, in tokens.
         self.written: list[Tensor] = []
 
-    def run(self, model: nn.Module, batch: Batch) -> Tensor:
+    def run(self, model: PreTrainedModel, batch: Batch) -> Tensor:
         config = model.generation_config
         length = (
             {}
@@ -78,4 +79,4 @@ class Texts(Scorer[str]):
         batch = super().timed_batch()
         written = self.written[batch.indices[0]]
         length = max(int((written != self.tokenizer.pad_token_id).sum()), 1)
-        return Batch({**batch.only(batch.indices[:1]).inputs, "decoder_input_ids": written[None, :length]}, [0])
+        return Written({**batch.only(batch.indices[:1]).inputs, "decoder_input_ids": written[None, :length]}, [0])

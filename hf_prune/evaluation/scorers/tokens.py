@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...calibration.batches import Batch
 from ...data.encoding import Encoder
@@ -44,6 +45,10 @@ class Tokens(Scorer[Guesses]):
         numbers = ids.tolist()
         names = numbers if self.tokenizer is None else self.tokenizer.convert_ids_to_tokens(numbers)
         return [name or number for name, number in zip(names, numbers, strict=True)]
+
+    @classmethod
+    def needs_rows(cls, model: PreTrainedModel) -> bool:
+        return not model.can_generate()
 
     def run(self, model: nn.Module, batch: Batch) -> Tensor:
         return batch.run(model).logits.argmax(-1)
