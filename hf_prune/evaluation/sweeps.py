@@ -24,6 +24,7 @@ from ..support.checks import check_integer, check_number
 from ..support.errors import PruningError, suggest
 from ..support.files import staged
 from ..support.formats import write_versioned
+from ..support.sentence import unwrapped
 from ..support.tables import format_bytes, format_flops, format_table, markdown_table, markdown_text
 from .baseline import Baseline
 from .results import COSTS, Metric, Results, Table
@@ -196,7 +197,7 @@ def sweep(
             "A sweep needs something to measure quality on: texts, tasks, or labelled or unlabelled data."
         )
     beside = model if isinstance(model, nn.Module) else None
-    original = model() if beside is None else beside
+    original = unwrapped(model() if beside is None else beside)
     calibrate = calibrate_for_all(original, [config for _, config in grid], calibration, tokenizer)
     baseline = Baseline(original, evaluation, tokenizer)
     names = baseline.metric_names()
@@ -209,7 +210,7 @@ def sweep(
 
     def measure(name: str, config: PruningConfig) -> Point:
         gc.collect()  # a model with hooks is in reference cycles
-        pruned = apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums)
+        pruned = unwrapped(apply_pruning(model() if beside is None else copy.deepcopy(beside), config, sums))
         results, record = baseline.compare(pruned, beside), new_record(pruned)
         sparsity = pruning_report(pruned).sparsity
         return Point(name, record.configs[-1], sparsity, results, kept_shares(pruned), flops=list(record.flops))

@@ -68,7 +68,7 @@ def run_recipe(name, folder, *settings):
     small = ["heal={samples: 16, length: 32}", "pruning.calibration_samples=2", "evaluation.speed=false"]
     assert main(["run", str(RECIPES / f"{name}.yaml"), *small, *settings, "--output", str(folder)]) == 0
     record = json.loads((folder / "run/config.json").read_text())["hf_prune"]
-    assert bool(record["healing"]) == ("heal=null" not in settings)
+    assert ("healing" in record) == ("heal=null" not in settings)
     return Results.from_pretrained(folder / "run"), record["flops"][1] / record["flops"][0]
 
 

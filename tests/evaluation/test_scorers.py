@@ -16,7 +16,7 @@ from sklearn.neighbors import NearestNeighbors
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from hf_prune import MagnitudeConfig, PruningError, apply_pruning
-from hf_prune.evaluation import Baseline, Evaluation
+from hf_prune.evaluation import Baseline, Evaluation, sweep
 from hf_prune.evaluation.confusion import most_harmed_classes
 from hf_prune.evaluation.scorers.answers import answer_f1
 from hf_prune.evaluation.scorers.entities import entities
@@ -127,7 +127,9 @@ def test_an_embedder_is_measured_by_its_pooled_embedding(tmp_path):
     rows = [{"sentence1": texts[n], "sentence2": texts[n - 7], "score": n % 6} for n in range(30)]
     before = model.encode(texts)
     baseline = Baseline(model, Evaluation(labelled=rows, unlabelled=rows * 2, speed=False, cache=False))
-    apply_pruning(model, MagnitudeConfig(sparsity=0.3, structure="weight"))
+    config = MagnitudeConfig(sparsity=0.3, structure="weight")
+    swept = sweep(model, [config], [0.3], Evaluation(unlabelled=texts, speed=False, cache=False), random_seeds=2)
+    apply_pruning(model, config)
     results, after = baseline.compare(model), model.encode(texts)
     correlation = results["labelled data", "Spearman correlation"]
     for vectors, found in ((before, correlation.before), (after, correlation.after)):
@@ -137,6 +139,7 @@ def test_an_embedder_is_measured_by_its_pooled_embedding(tmp_path):
         assert results[name, "neighbour overlap"].after == pytest.approx(overlap(before, after))
         assert results[name, "neighbour overlap"].examples == "10 nearest in a pool of 30"
         assert results[name, "mean cosine"].after == pytest.approx((before * after).sum(1).mean())
+    assert swept.points[0].results.metrics[0].after == pytest.approx(overlap(before, after))
     assert overlap(before, after) < 1
 
 
