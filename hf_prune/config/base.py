@@ -126,6 +126,8 @@ class PruningConfig(DerivedDefaults):
             names = list(dict.fromkeys(map(str, self.structure)))
             self.structure = list(map(str, names)) if len(names) > 1 else names[0]
         for name in names:
+            if name in STRUCTURES and STRUCTURES[name].trims_tokenizer and name not in allowed:
+                raise PruningError(f"{type(self).__name__} cannot trim the vocabulary. Use the default method, Fisher.")
             choices = [*allowed, ALL] if can_mix and len(names) == 1 else allowed
             check_choice(f"{type(self).__name__}'s structure", "N:M" if self.pattern else name, choices)
             if name == "N:M" or (self.pattern and not 0 < self.pattern[0] < self.pattern[1]):

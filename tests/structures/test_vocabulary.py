@@ -220,7 +220,7 @@ def test_configs_that_cannot_trim_say_so():
         with pytest.raises(PruningError, match=r"takes no|still in the tokenizer"):
             FisherConfig(structure="vocabulary", **settings)
     for method in (MagnitudeConfig, GateConfig):
-        with pytest.raises(PruningError, match="structure must be"):
+        with pytest.raises(PruningError, match="cannot trim the vocabulary"):
             method(structure="vocabulary", sparsity=0.5)
     with pytest.raises(PruningError, match="not in calibrate"):
         calibrate(*pair("llama", "unigram")[:1], TRIM, LATIN)
