@@ -6,6 +6,7 @@ python scripts/benchmark_onnx.py unpruned-onnx pruned-onnx --data wikigold/valid
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("pruned", type=Path)
     parser.add_argument("--data", type=Path, required=True, help="a Parquet file with CoNLL's tokens and ner_tags")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--limit", type=int, help="use only so many sentences")
     args = parser.parse_args()
@@ -76,18 +77,19 @@ def main() -> None:
     sentences = [list(words) for words in table["tokens"]]
     true = [[Entities.tags[tag] for tag in tags] for tags in table["ner_tags"]]
     folders = (args.unpruned, args.pruned)
-    taggers, rows = [Tagger(folder, args.threads) for folder in folders], []
-    for size in args.batch_sizes:
+    rows = []
+    for threads, size in itertools.product(args.threads, args.batch_sizes):
+        taggers = [Tagger(folder, threads) for folder in folders]
         one_round(taggers, sentences[:size], size)  # to warm up
         tags, rounds = zip(*(one_round(taggers, sentences, size) for _ in range(args.rounds)), strict=True)
         times = [f"{1000 * statistics.median(own) / len(sentences):.2f}" for own in zip(*rounds, strict=True)]
         ratios = [before / after for before, after in rounds]
         speed_up = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([str(size), *times, speed_up, *(f"{entity_f1(true, own):.2%}" for own in tags[0])])
-    print(format_table(["batch", "unpruned ms", "pruned ms", "speed-up", "unpruned F1", "pruned F1"], rows))
+        rows.append([str(threads), str(size), *times, speed_up, *(f"{entity_f1(true, own):.2%}" for own in tags[0])])
+    print(format_table(["threads", "batch", "unpruned ms", "pruned ms", "speed-up", "unpruned F1", "pruned F1"], rows))
     sizes = " and ".join(format_bytes((folder / "model.onnx").stat().st_size) for folder in folders)
     print(f"\nTimes are for each of {len(sentences)} sentences, batched in their order. The graphs are {sizes}.")
-    print(f"ONNX Runtime {onnxruntime.__version__}, threads: {args.threads}; {machine()}")
+    print(f"ONNX Runtime {onnxruntime.__version__}; {machine()}")
 
 
 if __name__ == "__main__":

@@ -34,8 +34,9 @@ def head_of(model: transformers.PreTrainedModel) -> tuple[str, str | None]:
         if type(model) in (classes if isinstance(classes, tuple) else (classes,)) or auto in remote:
             return auto, task
     origin = model.config.name_or_path
-    task = "sentence-similarity" if embedder_of(model) or (os.path.isdir(origin) and embedder_modules(origin)) else None
-    return type(model).__name__ if hasattr(transformers, type(model).__name__) else "AutoModel", task
+    embeds = embedder_of(model) or (os.path.isdir(origin) and embedder_modules(origin))
+    own = type(model).__name__ if hasattr(transformers, type(model).__name__) else "AutoModel"
+    return own, "sentence-similarity" if embeds else None
 
 
 def _is_remote(model: transformers.PreTrainedModel) -> bool:

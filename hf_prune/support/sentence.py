@@ -71,7 +71,7 @@ class Pipeline:
             mask = features["attention_mask"]
             features["attention_mask"] = mask * (mask.cumsum(1) > self._unpooled_tokens)
         elif self._unpooled_tokens:
-            features["prompt_length"] = self._unpooled_tokens
+            features["prompt_length"] = torch.tensor([self._unpooled_tokens])
         for module in self.following:
             if type(module).__name__ != "Dropout":
                 weights = {name: weight.detach().to(hidden) for name, weight in module.named_parameters()}

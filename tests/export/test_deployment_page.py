@@ -37,7 +37,7 @@ def test_the_page(hub, tmp_path, monkeypatch, capsys):
         for part in (model, tiny.tokenizer()):
             part.save_pretrained(folder := name.replace("/", "-"))
         publish(folder, name)
-    embedders.build(tmp_path / "bert").save("whole", create_model_card=False)
+    embedders.build(tmp_path / "bert", layers=1).save("whole", create_model_card=False)
     publish("whole", "sentence-transformers/all-MiniLM-L6-v2")
 
     scope, last_lines = {}, []

@@ -17,6 +17,7 @@ from hf_prune import MagnitudeConfig, PruningError, RandomConfig, apply_pruning
 from hf_prune.cli.main import main
 from hf_prune.export import samples
 from hf_prune.export.onnx import writing
+from hf_prune.export.onnx.attention import fuse_attention
 from hf_prune.export.onnx.int8 import Scales, quantized
 from tests import tiny, tiny_media
 
@@ -62,7 +63,7 @@ def test_a_masked_vision_model_in_bfloat16_goes_to_int8(capsys):
 
 @pytest.fixture(scope="module")
 def traced():
-    """A tagger whose MLP reads one feature that is far larger than the rest, its graphs, and batches."""
+    """A tagger whose attention gives one feature that is far larger than the rest, its graphs, and batches."""
     torch.manual_seed(0)
     config = tiny.build("bert", num_hidden_layers=1, hidden_size=256, num_labels=5).config
     model = transformers.AutoModelForTokenClassification.from_config(config, attn_implementation="eager").eval()
@@ -74,10 +75,19 @@ def traced():
     return model.requires_grad_(False), graphs, samples.made_up_batches(model, tiny.tokenizer())
 
 
-def test_outliers_bring_scales_for_blocks_or_a_refusal(traced):
+def test_outliers_are_evened_out_or_else_get_blocks_or_else_are_refused(traced, monkeypatch):
+    assert Scales.PER_CHANNEL.value in writing.write_int8(*traced, Path(), list(Scales))
+    monkeypatch.setattr(writing, "_peaks", lambda *_: {})
     assert Scales.PER_BLOCK.value in writing.write_int8(*traced, Path(), list(Scales))
     with pytest.raises(PruningError, match="int8 changes this model too much"):
         writing.write_int8(*traced, Path(), [Scales.PER_CHANNEL])
+
+
+def test_fused_attention_gives_the_same_outputs(traced):
+    model, graphs, (padded, _) = traced
+    fuse_attention(graph := graphs["model"].clone())
+    assert "Softmax" not in {node.op_type for node in graph.graph}
+    np.testing.assert_allclose(run(graph, **padded)["logits"], model(**padded).logits, atol=1e-4)
 
 
 def test_a_graph_that_differs_from_the_model_is_not_written(traced, monkeypatch, capsys):

@@ -91,7 +91,8 @@ def run_graphs(model: PreTrainedModel, call: Call, batch: Tensors) -> Tensors:
     else:
         graph, ids, constant = "model", "input_ids", {}
     length = batch[ids].shape[1]
-    logits, past, start = [], {}, 0
+    past: Tensors = {}
+    logits, start = [], 0
     for end in sorted({length // 2, length // 2 + 1, length} - {0}):
         mask = {} if constant else {"attention_mask": batch["attention_mask"][:, :end]}
         outputs = call(graph, {ids: batch[ids][:, start:end], **mask, **constant, **past})

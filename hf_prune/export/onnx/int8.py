@@ -1,11 +1,15 @@
-"""Putting a graph's linear layers and embeddings into int8. Inputs are quantized as it runs, so it needs no data."""
+"""Putting a graph's linear layers and embeddings into int8. Their inputs are quantized as it runs."""
 
 import enum
 import itertools
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+from .attention import fuse_attention
 
 #: Without VNNI, x86 adds pairs of products in 16 bits. Weights of 7 bits cannot overflow those.
 _LARGEST_WITHOUT_OVERFLOW, _LARGEST = 63, 127
@@ -14,7 +18,11 @@ _BLOCK = 64
 _FEWEST_OUTPUTS = 16
 #: Tables of positions and token types are small, and stay as they are.
 _FEWEST_ROWS = 1024
+#: An input is evened out if its largest feature is so many times the one at this quantile. That costs a pass over it.
+_OUTLIER_RATIO, _USUAL_QUANTILE = 6, 0.95
 _RUNTIME_DOMAIN = "com.microsoft"
+#: For each of `layer_inputs`, by name, the largest magnitude of each feature on some data.
+Peaks: TypeAlias = Mapping[str | None, np.ndarray]
 
 
 class Scales(enum.Enum):
@@ -23,9 +31,17 @@ class Scales(enum.Enum):
     PER_BLOCK = f"one scale for each block of {_BLOCK} weights or inputs"
 
 
-def quantized(model: ir.Model, scales: Scales) -> ir.Model:
+def layer_inputs(model: ir.Model) -> list[ir.Value]:
+    """What the linear layers read."""
+    inputs = (node.inputs[0] for node in model.graph if _linear_weight(node) is not None)
+    return [value for value in dict.fromkeys(inputs) if value is not None]
+
+
+def quantized(model: ir.Model, scales: Scales, peaks: Peaks | None = None) -> ir.Model:
+    """With `peaks`, features that are far larger than the rest are scaled down first, and their weights up."""
     model = model.clone()
-    writer = _Writer(model)
+    fuse_attention(model)
+    writer = _Writer(model, peaks or {})
     for node in list(model.graph):
         if (output := writer.replacement(node, scales)) is not None:
             old = node.outputs[0]
@@ -41,8 +57,9 @@ def quantized(model: ir.Model, scales: Scales) -> ir.Model:
 class _Writer:
     """Records on `tape` the nodes that replace one node."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, peaks: Peaks) -> None:
         self.model, self.tape, self.numbers = model, ir.tape.Tape(), itertools.count()
+        self.excess = {name: excess for name, own in peaks.items() if (excess := _excess(own)) is not None}
         #: Queries, keys and values share one quantized input.
         self.quantized_inputs: dict[ir.Value, list[ir.Value]] = {}
 
@@ -52,21 +69,19 @@ class _Writer:
         if node.op_type == "Gather" and settings.get_int("axis", 0) == 0:
             table = _matrix(inputs[0])
             return self._embedding(inputs[1], table) if table is not None and len(table) >= _FEWEST_ROWS else None
-        is_plain = (settings.get_float("alpha", 1), settings.get_float("beta", 1), settings.get_int("transA", 0))
-        if node.op_type not in ("MatMul", "Gemm") or is_plain != (1, 1, 0) or (weight := _matrix(inputs[1])) is None:
-            return None
-        rows = weight if settings.get_int("transB", 0) else weight.T
-        if len(rows) < _FEWEST_OUTPUTS:
+        if (rows := _linear_weight(node)) is None:
             return None
         product = (self._by_channel if scales is Scales.PER_CHANNEL else self._by_block)(inputs[0], rows)
         return self.tape.op("Add", [product, inputs[2]]) if len(inputs) > 2 else product
 
     def _by_channel(self, x: ir.Value, rows: np.ndarray) -> ir.Value:
         """ONNX Runtime fuses these operators, and a bias after them, into one."""
+        excess = self.excess.get(x.name)
         if x not in self.quantized_inputs:
-            self.quantized_inputs[x] = list(self.tape.op_multi_out("DynamicQuantizeLinear", [x], num_outputs=3))
+            even = x if excess is None else self.tape.op("Mul", [x, self._constant(1 / excess)])
+            self.quantized_inputs[x] = list(self.tape.op_multi_out("DynamicQuantizeLinear", [even], num_outputs=3))
         values, scale, zero = self.quantized_inputs[x]
-        weights, scales = _rounded(rows, _LARGEST_WITHOUT_OVERFLOW)
+        weights, scales = _rounded(rows if excess is None else rows * excess, _LARGEST_WITHOUT_OVERFLOW)
         product = self.tape.op("MatMulInteger", [values, self._constant(weights.T), zero])
         factor = self.tape.op("Mul", [scale, self._constant(scales[:, 0])])
         return self.tape.op("Mul", [self._float(product), factor])
@@ -92,6 +107,24 @@ class _Writer:
         value = ir.val(f"int8_{next(self.numbers)}", const_value=ir.tensor(np.ascontiguousarray(array)))
         self.model.graph.register_initializer(value)
         return value
+
+
+def _linear_weight(node: ir.Node) -> np.ndarray | None:
+    """If the node is a linear layer that is worth quantizing, its weight, with a row for each output."""
+    settings = node.attributes
+    extras = (settings.get_float("alpha", 1), settings.get_float("beta", 1), settings.get_int("transA", 0))
+    if node.op_type not in ("MatMul", "Gemm") or extras != (1, 1, 0) or (weight := _matrix(node.inputs[1])) is None:
+        return None
+    rows = weight if settings.get_int("transB", 0) else weight.T
+    return rows if len(rows) >= _FEWEST_OUTPUTS else None
+
+
+def _excess(peaks: np.ndarray) -> np.ndarray | None:
+    """What to divide each feature by, or None if none stands out. As in SmoothQuant, the weights take half of it."""
+    usual = np.quantile(peaks, _USUAL_QUANTILE)
+    if not 0 < _OUTLIER_RATIO * usual < peaks.max() < np.inf:
+        return None
+    return np.sqrt(np.maximum(peaks / usual, 1)).astype(np.float32)
 
 
 def _matrix(value: ir.Value | None) -> np.ndarray | None:

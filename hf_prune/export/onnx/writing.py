@@ -15,7 +15,7 @@ from ...support.errors import PruningError
 from ..agreement import Agreement, describe
 from ..samples import Tensors
 from .graphs import PAST, Whole, graphs_of, run_graphs
-from .int8 import Scales, quantized
+from .int8 import Peaks, Scales, layer_inputs, quantized
 from .tracing import trace
 
 #: The relative error that another order of float32 operations can explain.
@@ -71,7 +71,9 @@ def write_int8(
 ) -> str:
     """With the first of these kinds of scales that keeps the outputs."""
     for scales in kinds:
-        found = _save_and_compare(model, {name: quantized(g, scales) for name, g in graphs.items()}, batches, folder)
+        peaks = _peaks(graphs["model"], batches[0], folder) if scales is Scales.PER_CHANNEL else None
+        small = {name: quantized(graph, scales, peaks) for name, graph in graphs.items()}
+        found = _save_and_compare(model, small, batches, folder)
         if "sentence_embedding" in found:
             del found["last_hidden_state"]
         if all(own.is_within(**_BOUNDS[scales]) for own in found.values()):
@@ -79,13 +81,28 @@ def write_int8(
     raise PruningError(f"int8 changes this model too much: {describe(found)}. Export it without --quantize.")
 
 
+def _peaks(graph: ir.Model, batch: Tensors, folder: Path) -> Peaks:
+    """Outliers stay in the same few features whatever the input, so one batch finds them."""
+    graph = graph.clone()
+    graph.graph.outputs[:] = watched = layer_inputs(graph)
+    if not watched:
+        return {}
+    _save(graph, folder / "model.onnx")
+    values = _run({"model": _session(folder / "model.onnx")}, "model", batch)
+    return {name: value.abs().reshape(-1, value.shape[-1]).amax(0).numpy() for name, value in values.items()}
+
+
+def _save(graph: ir.Model, file: Path) -> None:
+    size = sum(value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value)
+    (weights := file.with_suffix(".onnx.data")).unlink(missing_ok=True)
+    ir.save(graph, file, external_data=weights.name if size > _ONE_FILE_BYTES else None)
+
+
 def _save_and_compare(
     model: PreTrainedModel, graphs: Mapping[str, ir.Model], batches: Sequence[Tensors], folder: Path
 ) -> dict[str, Agreement]:
     for name, graph in graphs.items():
-        size = sum(value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value)
-        (weights := folder / f"{name}.onnx.data").unlink(missing_ok=True)
-        ir.save(graph, folder / f"{name}.onnx", external_data=weights.name if size > _ONE_FILE_BYTES else None)
+        _save(graph, folder / f"{name}.onnx")
     found: dict[str, Agreement] = collections.defaultdict(Agreement)
     try:
         call = functools.partial(_run, {name: _session(folder / f"{name}.onnx") for name in graphs})
