@@ -77,7 +77,7 @@ def traced():
 
 def test_outliers_are_evened_out_or_else_get_blocks_or_else_are_refused(traced, monkeypatch):
     assert Scales.PER_CHANNEL.value in writing.write_int8(*traced, Path(), list(Scales))
-    monkeypatch.setattr(writing, "_peaks", lambda *_: {})
+    monkeypatch.setattr(writing, "_peaks", lambda *_: {"model": {}})
     assert Scales.PER_BLOCK.value in writing.write_int8(*traced, Path(), list(Scales))
     with pytest.raises(PruningError, match="int8 changes this model too much"):
         writing.write_int8(*traced, Path(), [Scales.PER_CHANNEL])

@@ -13,6 +13,7 @@ from ...checkpoint.pretrained import load_config, load_model, load_processor, wi
 from ...data.processors import media_of, takes
 from ...layouts.stored import BESIDE_QUANTIZER, NAME
 from ...support.errors import PruningError
+from ...support.sentence import embedder_of
 from .. import samples
 
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(\w+_)?experts")
@@ -30,7 +31,9 @@ def export(name: str, folder: Path, quantize: str | None, check_data: object) ->
         raise PruningError(f"ONNX needs more packages: pip install 'hf_prune[onnx]' ({error})") from error
     model = with_pipeline(load_model(name, dtype=torch.float32, attn_implementation="eager"))
     _check_model(model, quantize)
-    processor, companions = load_processor(name), companions_of(model, with_processor=True)
+    embedder = embedder_of(model)  # its own tokenizer cuts text at its max_seq_length
+    processor = embedder.first.processor if embedder else load_processor(name)
+    companions = companions_of(model, with_processor=True)
     tracing, made_up = samples.tracing_batches(model, processor), samples.made_up_batches(model, processor)
     given = [] if check_data is None else samples.batches_from(model, processor, check_data, like=tracing[0])
 

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -21,8 +20,9 @@ _FEWEST_ROWS = 1024
 #: An input is evened out if its largest feature is so many times the one at this quantile. That costs a pass over it.
 _OUTLIER_RATIO, _USUAL_QUANTILE = 6, 0.95
 _RUNTIME_DOMAIN = "com.microsoft"
-#: For each of `layer_inputs`, by name, the largest magnitude of each feature on some data.
-Peaks: TypeAlias = Mapping[str | None, np.ndarray]
+PEAK = "peak of "
+#: For each input of a linear layer, by name, the largest magnitude of each feature on some data.
+Peaks: TypeAlias = dict[str | None, np.ndarray]
 
 
 class Scales(enum.Enum):
@@ -31,10 +31,17 @@ class Scales(enum.Enum):
     PER_BLOCK = f"one scale for each block of {_BLOCK} weights or inputs"
 
 
-def layer_inputs(model: ir.Model) -> list[ir.Value]:
-    """What the linear layers read."""
-    inputs = (node.inputs[0] for node in model.graph if _linear_weight(node) is not None)
-    return [value for value in dict.fromkeys(inputs) if value is not None]
+def with_peaks(model: ir.Model) -> ir.Model:
+    """A copy with one more output for each input of a linear layer, named `PEAK` and then that input's name."""
+    model, tape = model.clone(), ir.tape.Tape()
+    rows = tape.op("Constant", [], {"value_ints": [0]})
+    for value in dict.fromkeys(node.inputs[0] for node in model.graph if _linear_weight(node) is not None):
+        sizes = tape.op("Abs", [tape.op("Flatten", [value], {"axis": -1})])
+        peak = ir.val(f"{PEAK}{value and value.name}", ir.DataType.FLOAT)
+        model.graph.outputs.append(tape.op("ReduceMax", [sizes, rows], {"keepdims": 0}, output=peak))
+    model.graph.extend(tape.nodes)
+    NameFixPass()(model)
+    return model
 
 
 def quantized(model: ir.Model, scales: Scales, peaks: Peaks | None = None) -> ir.Model:
@@ -60,7 +67,8 @@ class _Writer:
     def __init__(self, model: ir.Model, peaks: Peaks) -> None:
         self.model, self.tape, self.numbers = model, ir.tape.Tape(), itertools.count()
         self.excess = {name: excess for name, own in peaks.items() if (excess := _excess(own)) is not None}
-        #: Queries, keys and values share one quantized input.
+        #: Queries, keys and values share their input in these forms too.
+        self.even_inputs: dict[ir.Value, ir.Value] = {}
         self.quantized_inputs: dict[ir.Value, list[ir.Value]] = {}
 
     def replacement(self, node: ir.Node, scales: Scales) -> ir.Value | None:
@@ -71,17 +79,23 @@ class _Writer:
             return self._embedding(inputs[1], table) if table is not None and len(table) >= _FEWEST_ROWS else None
         if (rows := _linear_weight(node)) is None:
             return None
-        product = (self._by_channel if scales is Scales.PER_CHANNEL else self._by_block)(inputs[0], rows)
+        product = (self._by_channel if scales is Scales.PER_CHANNEL else self._by_block)(*self._even(inputs[0], rows))
         return self.tape.op("Add", [product, inputs[2]]) if len(inputs) > 2 else product
+
+    def _even(self, x: ir.Value, rows: np.ndarray) -> tuple[ir.Value, np.ndarray]:
+        """An input and a weight with the same product, and smaller outliers in the input."""
+        if (excess := self.excess.get(x.name)) is None:
+            return x, rows
+        if x not in self.even_inputs:
+            self.even_inputs[x] = self.tape.op("Mul", [x, self._constant(1 / excess)])
+        return self.even_inputs[x], rows * excess
 
     def _by_channel(self, x: ir.Value, rows: np.ndarray) -> ir.Value:
         """ONNX Runtime fuses these operators, and a bias after them, into one."""
-        excess = self.excess.get(x.name)
         if x not in self.quantized_inputs:
-            even = x if excess is None else self.tape.op("Mul", [x, self._constant(1 / excess)])
-            self.quantized_inputs[x] = list(self.tape.op_multi_out("DynamicQuantizeLinear", [even], num_outputs=3))
+            self.quantized_inputs[x] = list(self.tape.op_multi_out("DynamicQuantizeLinear", [x], num_outputs=3))
         values, scale, zero = self.quantized_inputs[x]
-        weights, scales = _rounded(rows if excess is None else rows * excess, _LARGEST_WITHOUT_OVERFLOW)
+        weights, scales = _rounded(rows, _LARGEST_WITHOUT_OVERFLOW)
         product = self.tape.op("MatMulInteger", [values, self._constant(weights.T), zero])
         factor = self.tape.op("Mul", [scale, self._constant(scales[:, 0])])
         return self.tape.op("Mul", [self._float(product), factor])

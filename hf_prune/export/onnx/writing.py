@@ -15,7 +15,7 @@ from ...support.errors import PruningError
 from ..agreement import Agreement, describe
 from ..samples import Tensors
 from .graphs import PAST, Whole, graphs_of, run_graphs
-from .int8 import Peaks, Scales, layer_inputs, quantized
+from .int8 import PEAK, Peaks, Scales, quantized, with_peaks
 from .tracing import trace
 
 #: The relative error that another order of float32 operations can explain.
@@ -70,9 +70,9 @@ def write_int8(
     kinds: list[Scales],
 ) -> str:
     """With the first of these kinds of scales that keeps the outputs."""
+    peaks = _peaks(model, graphs, batches[0], folder)
     for scales in kinds:
-        peaks = _peaks(graphs["model"], batches[0], folder) if scales is Scales.PER_CHANNEL else None
-        small = {name: quantized(graph, scales, peaks) for name, graph in graphs.items()}
+        small = {name: quantized(graph, scales, peaks[name]) for name, graph in graphs.items()}
         found = _save_and_compare(model, small, batches, folder)
         if "sentence_embedding" in found:
             del found["last_hidden_state"]
@@ -81,31 +81,43 @@ def write_int8(
     raise PruningError(f"int8 changes this model too much: {describe(found)}. Export it without --quantize.")
 
 
-def _peaks(graph: ir.Model, batch: Tensors, folder: Path) -> Peaks:
-    """Outliers stay in the same few features whatever the input, so one batch finds them."""
-    graph = graph.clone()
-    graph.graph.outputs[:] = watched = layer_inputs(graph)
-    if not watched:
-        return {}
-    _save(graph, folder / "model.onnx")
-    values = _run({"model": _session(folder / "model.onnx")}, "model", batch)
-    return {name: value.abs().reshape(-1, value.shape[-1]).amax(0).numpy() for name, value in values.items()}
+def _peaks(model: PreTrainedModel, graphs: Mapping[str, ir.Model], batch: Tensors, folder: Path) -> dict[str, Peaks]:
+    """For each graph. Outliers stay in the same few features whatever the input, so one batch finds them."""
+    sessions = _saved_sessions({name: with_peaks(graph) for name, graph in graphs.items()}, folder)
+    peaks: dict[str, Peaks] = {name: {} for name in graphs}
+
+    def call(name: str, inputs: Tensors) -> Tensors:
+        outputs = _run(sessions, name, inputs)
+        for key in [key for key in outputs if key.startswith(PEAK)]:
+            value = key.removeprefix(PEAK)
+            peaks[name][value] = np.maximum(outputs.pop(key).numpy(), peaks[name].get(value, 0))
+        return outputs
+
+    run_graphs(model, call, batch)
+    return peaks
 
 
-def _save(graph: ir.Model, file: Path) -> None:
-    size = sum(value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value)
-    (weights := file.with_suffix(".onnx.data")).unlink(missing_ok=True)
-    ir.save(graph, file, external_data=weights.name if size > _ONE_FILE_BYTES else None)
+def _saved_sessions(graphs: Mapping[str, ir.Model], folder: Path) -> dict[str, onnxruntime.InferenceSession]:
+    """Write the graphs over any earlier ones, and open the files as a user would."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # its own default counts cores that it may not use
+    options.log_severity_level = 4  # errors are raised, and need not be printed too
+    sessions = {}
+    for name, graph in graphs.items():
+        file, weights = folder / f"{name}.onnx", folder / f"{name}.onnx.data"
+        size = sum(value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value)
+        weights.unlink(missing_ok=True)
+        ir.save(graph, file, external_data=weights.name if size > _ONE_FILE_BYTES else None)
+        sessions[name] = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return sessions
 
 
 def _save_and_compare(
     model: PreTrainedModel, graphs: Mapping[str, ir.Model], batches: Sequence[Tensors], folder: Path
 ) -> dict[str, Agreement]:
-    for name, graph in graphs.items():
-        _save(graph, folder / f"{name}.onnx")
     found: dict[str, Agreement] = collections.defaultdict(Agreement)
     try:
-        call = functools.partial(_run, {name: _session(folder / f"{name}.onnx") for name in graphs})
+        call = functools.partial(_run, _saved_sessions(graphs, folder))
         for batch in batches:
             outputs = run_graphs(model, call, batch)
             for name, expected in Whole(model)(**batch).items():
@@ -114,6 +126,8 @@ def _save_and_compare(
                 real = _real_positions(model, batch, expected)
                 is_logits = name.endswith("logits") and expected.shape[-1] > 1 and expected.ndim < 4
                 found[name].add(expected[real].float(), outputs[name][real].float(), is_logits)
+    except OSError:
+        raise
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise PruningError(f"The export of {type(model).__name__} fails in ONNX Runtime: {error!s:.400}") from error
     return dict(found)
@@ -123,13 +137,6 @@ def _real_positions(model: PreTrainedModel, batch: Tensors, output: torch.Tensor
     """An index that leaves the padding out of an output for each token."""
     mask = None if model.config.is_encoder_decoder else batch.get("attention_mask")
     return mask.bool() if mask is not None and output.shape[:-1] == mask.shape else slice(None)
-
-
-def _session(file: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()  # its own default counts cores that it may not use
-    options.log_severity_level = 4  # errors are raised, and need not be printed too
-    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
 
 def _run(sessions: Mapping[str, onnxruntime.InferenceSession], name: str, inputs: Tensors) -> Tensors:
