@@ -22,6 +22,8 @@ from hf_prune.evaluation.scorers.entities import entity_counts
 from hf_prune.support.tables import format_bytes, format_table
 
 Words = list[str]
+#: Sentences in a model's turn. After a shorter one, each run would find the other model's weights in the CPU's cache.
+TURN = 32
 
 
 class Tagger:
@@ -47,12 +49,14 @@ class Tagger:
 
 
 def one_round(taggers: list[Tagger], sentences: list[Words], batch_size: int) -> tuple[list[list[Words]], list[float]]:
-    """The models take turns on each batch. Returns each one's tags and seconds."""
+    """The models take turns over the sentences. Returns each one's tags and seconds."""
     tags: list[list[Words]] = [[] for _ in taggers]
     seconds = [0.0 for _ in taggers]
-    for start in range(0, len(sentences), batch_size):
-        for number, tagger in enumerate(taggers):
-            found, spent = tagger.tag(sentences[start : start + batch_size])
+    batches = [sentences[start : start + batch_size] for start in range(0, len(sentences), batch_size)]
+    per_turn = max(TURN // batch_size, 1)
+    for first in range(0, len(batches), per_turn):
+        for (number, tagger), batch in itertools.product(enumerate(taggers), batches[first : first + per_turn]):
+            found, spent = tagger.tag(batch)
             tags[number] += found
             seconds[number] += spent
     return tags, seconds
@@ -88,7 +92,8 @@ def main() -> None:
         rows.append([str(threads), str(size), *times, speed_up, *(f"{entity_f1(true, own):.2%}" for own in tags[0])])
     print(format_table(["threads", "batch", "unpruned ms", "pruned ms", "speed-up", "unpruned F1", "pruned F1"], rows))
     sizes = " and ".join(format_bytes((folder / "model.onnx").stat().st_size) for folder in folders)
-    print(f"\nTimes are for each of {len(sentences)} sentences, batched in their order. The graphs are {sizes}.")
+    print(f"\nTimes are for each of {len(sentences)} sentences, batched in their order, in turns of {TURN}.")
+    print(f"The graphs are {sizes}.")
     print(f"ONNX Runtime {onnxruntime.__version__}; {machine()}")
 
 

@@ -43,4 +43,4 @@ def _fused(op: RewriterContext, scale: ir.Value, mask: ir.Value, queries: ir.Val
     assert queries.shape is not None and scale.const_value is not None
     inputs = (values["query"], values["key"], values["value"], None, None, mask)
     settings = {"num_heads": queries.shape[2], "scale": scale.const_value.numpy().item()}
-    return op.op("MultiHeadAttention", *inputs, **settings, _domain="com.microsoft")
+    return op.MultiHeadAttention(*inputs, **settings, _domain="com.microsoft")  # type: ignore[attr-defined]
