@@ -89,6 +89,10 @@ def is_generative(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and model.can_generate()
 
 
+def reads_audio(model: nn.Module) -> bool:
+    return getattr(model, "main_input_name", None) in ("input_features", "input_values")
+
+
 def is_causal_lm(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder
 

@@ -2,7 +2,7 @@
 
 Two streams of hidden states go through the model: the unpruned model's and the pruned one's. Each projection is fitted
 by ridge regression, on the pruned model's inputs, so that the residual stream after it meets the unpruned model's.
-That also corrects what earlier sublayers got wrong. The model is left as it was.
+That also corrects the drift: what earlier sublayers got wrong. The model is left as it was.
 """
 
 import contextlib
@@ -20,9 +20,11 @@ from ..structures.refit import Regression
 from .batches import Batch
 from .blocks import StopForward, Stream, hold
 from .blockwise import collect_by_block, inference, targets_by_block
-from .collect import Sums, Wanted, accumulating
+from .collect import Sums, Wanted, accumulating, without_head
+from .objective import prediction
 from .processes import ProcessGroup
 from .residuals import ResidualFinder
+from .samples import one_of_each_kind
 
 #: Tensors of the model, and their new values, which wait on the CPU.
 NewValues = list[tuple[Tensor, Tensor]]
@@ -52,7 +54,7 @@ def refit_in_order(
     steps, outside = targets_by_block(model, batches, keeps, "Refitting")
     unpruned, pruned = (Stream(model, processes.share(batches)) for _ in range(2))
     new: NewValues = []
-    has_drifted = False
+    has_drifted, predictions = False, _count_predictions(model, batches)
     for stack, block, targets in steps:
         if block is stack[0]:
             with inference(model):
@@ -65,15 +67,23 @@ def refit_in_order(
             with accumulating(refit_needs(list(others)), processes) as sums:
                 aims, order = _unpruned_aims(unpruned, block, sublayers)
             new += (alone := refit_alone(others, sums))
-            _try_out(alone, {**others, **{target: keeps[target] for target in sublayers}})
+            _try_out(alone, others)
             for target in order:
-                new += (fitted := _waiting(_fitted(pruned, block, target, keeps[target], aims[target], processes)))
-                _try_out(fitted, {})
+                values = _fitted(pruned, block, target, keeps[target], aims[target], predictions, processes)
+                new += (fitted := _waiting(values))
+                _try_out(fitted, {target: keeps[target]})
             list(pruned.advance(block))
     others = {target: keeps[target] for target in outside if not keeps[target].all()}
     for sums in collect_by_block(model, refit_needs(list(others)), batches, False, processes) if others else []:
         new += refit_alone(others, sums)
     return new
+
+
+def _count_predictions(model: nn.Module, batches: Sequence[Batch]) -> int:
+    """About how many the data gives: one for each sample of a classifier, one for each token of a tagger."""
+    with inference(model), without_head(model, {}):
+        output, _ = prediction(model, one_of_each_kind(batches)[0])
+    return output.shape[:-1].numel() * sum(len(batch.indices) for batch in batches)
 
 
 def _try_out(values: NewValues, keeps: Mapping[Target, Tensor]) -> None:
@@ -126,14 +136,23 @@ def _fitted(
     target: DenseUnits,
     keep: Tensor,
     aims: Mapping[int, Tensor],
+    predictions: int,
     processes: ProcessGroup,
 ) -> list[tuple[Slot, Tensor]]:
-    kept = target.kept_inputs(keep).nonzero()[:, 0]
-    regression = Regression(len(kept), target.consumer.shape[1], target.consumer.slot.tensor.device)
+    """It makes up for all that its removed inputs gave, and for a share of the drift.
+
+    The tokens behind one prediction drift together. With few predictions, a fit would learn that by heart.
+    """
+    is_kept, weights = target.kept_inputs(keep), target.consumer.weight[0]
+    kept, removed = is_kept.nonzero()[:, 0], (~is_kept).nonzero()[:, 0]
+    lost_weights, drift_share = weights[:, removed].T.float(), predictions / (predictions + len(weights))
+    regression = Regression(len(kept), len(weights), weights.device)
     for number, aim in aims.items():
         with _watching([target], stops=True) as seen:
             stream.run(block, number)
-        inputs, reached = (tensor.flatten(0, -2) for tensor in seen[target])
-        regression.add(inputs.index_select(1, kept.to(inputs.device)), aim.flatten(0, -2).to(reached) - reached)
+        inputs, reached = (tensor.flatten(0, -2).to(weights.device) for tensor in seen[target])
+        drift = aim.flatten(0, -2).to(reached) - reached
+        errors = drift.addmm_(inputs.index_select(1, removed).float(), lost_weights, beta=drift_share)
+        regression.add(inputs.index_select(1, kept), errors)
     processes.add_up(regression.sums)
-    return target.corrected(kept, *regression.solve(target.bias_slot() is not None, target.token_worth))
+    return target.corrected(kept, *regression.solve(target.bias_slot() is not None, target.token_worth, drift_share))

@@ -34,7 +34,7 @@ def made_up_batch(model: PreTrainedModel, tokens: int, seed: int = 0) -> Batch |
     return Batch(inputs, [0])
 
 
-def _shapes(batch: Batch) -> tuple[tuple[int, ...], ...]:
+def shapes_of(batch: Batch) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(value.shape[1:]) for value in batch.inputs.values() if isinstance(value, Tensor))
 
 
@@ -45,8 +45,8 @@ def _quantiles(ordered: Sequence[Batch], count: int) -> list[Batch]:
 
 def typical_samples(batches: Sequence[Batch]) -> list[tuple[Batch, float]]:
     """Single samples, spread evenly over the data's lengths, each with the share of the data that it stands for."""
-    chosen = _quantiles([batch for batch in sorted(batches, key=_shapes) for _ in batch.indices], _SAMPLES)
-    counts, by_shape = collections.Counter(map(_shapes, chosen)), {_shapes(batch): batch for batch in chosen}
+    chosen = _quantiles([batch for batch in sorted(batches, key=shapes_of) for _ in batch.indices], _SAMPLES)
+    counts, by_shape = collections.Counter(map(shapes_of, chosen)), {shapes_of(batch): batch for batch in chosen}
     return [(batch.only(batch.indices[:1]), counts[shapes] / len(chosen)) for shapes, batch in by_shape.items()]
 
 
@@ -58,6 +58,6 @@ def typical_batches(batches: Sequence[Batch]) -> list[Batch]:
 def one_of_each_kind(batches: Sequence[Batch]) -> list[Batch]:
     """For each set of inputs that occurs, such as text alone and text with images, one sample of a middling length."""
     by_inputs = collections.defaultdict(list)
-    for batch in sorted(batches, key=_shapes):
+    for batch in sorted(batches, key=shapes_of):
         by_inputs[frozenset(batch.inputs)].append(batch)
     return [batch.only(batch.indices[:1]) for group in by_inputs.values() for batch in _quantiles(group, 1)]

@@ -5,8 +5,10 @@ send tokens to other experts. So each layer alone loses half of its units for a 
 scores are scaled by the harm that was measured over the harm that they predicted.
 """
 
+import collections
 import contextlib
 import functools
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -24,12 +26,15 @@ from .blockwise import inference
 from .collect import accumulating
 from .objective import prediction
 from .processes import ProcessGroup
+from .samples import shapes_of
 
 _TOKENS = 1024
 #: A language model is tried on many short windows, as what goes wrong at a text's first token spoils all the rest.
 _WINDOW = 16
 #: A classifier makes one prediction for each sample, so it needs many, unless they are long.
 _FEWEST_SAMPLES, _MOST_TOKENS = 16, 3072
+#: Samples of one shape run as one batch, which is much faster. They are drawn so many at a time.
+_SAMPLES_OF_A_SHAPE, _TOKENS_OF_A_SHAPE = 8, 256
 _ROWS = 64
 
 
@@ -124,11 +129,22 @@ def _windows(model: nn.Module, samples: Sequence[Batch], rng: random.Random) -> 
 def _whole_samples(samples: Sequence[Batch]) -> Iterator[Inputs]:
     """At most a quarter of them, so that the rest can stand for all."""
     tokens = 0
-    for count, sample in enumerate(samples[: math.ceil(len(samples) / 4)], start=1):
+    for count, sample in enumerate(itertools.islice(_in_runs(samples), math.ceil(len(samples) / 4)), start=1):
         yield sample.inputs
         tokens += sample.tokens
         if tokens >= _MOST_TOKENS or (count >= _FEWEST_SAMPLES and (tokens >= _TOKENS or not tokens)):
             return
+
+
+def _in_runs(samples: Sequence[Batch]) -> Iterator[Batch]:
+    """The samples, each followed by a few others of its shape."""
+    left = collections.defaultdict(list)
+    for sample in reversed(samples):
+        left[shapes_of(sample)].append(sample)
+    for sample in samples:
+        alike = left[shapes_of(sample)]
+        count = min(_SAMPLES_OF_A_SHAPE, math.ceil(_TOKENS_OF_A_SHAPE / max(sample.tokens, 1)), len(alike))
+        yield from (alike.pop() for _ in range(count))
 
 
 def _with_start_token(model: nn.Module, text: Tensor, window: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..calibration.batches import is_generative
+from ..calibration.batches import is_generative, reads_audio
 from ..config import PruningConfig, register_method
 from ..structures.base import Target, TargetSums
 
@@ -39,9 +39,11 @@ class FisherConfig(PruningConfig):
         return 768 if self.has_groups else super().default_samples()
 
     def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
-        """An expert sees few of the tokens, and a sublayer all. An encoder of text needs the fewest."""
+        """An expert sees few of the tokens, and a sublayer all. A clip of sound has several times an image's tokens."""
         if not all(target.is_sublayer for target in targets):
             return self.default_samples()
+        if reads_audio(model):
+            return 32
         if is_generative(model) or getattr(model, "main_input_name", None) != "input_ids":
             return 128
         return 32 if sum(parameter.numel() for parameter in model.parameters()) > _LARGE_ENCODER else 64

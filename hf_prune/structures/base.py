@@ -15,7 +15,9 @@ from ..runtime.zeros import keep_zeros
 
 #: Starts the names of statistics of a probe's gradient, whose square estimates KL. The others are of the loss's.
 KL = "kl_"
-GRADIENT_STATISTICS = frozenset({"gradient", "fisher", "kl_gradient", "kl_fisher", "kl_output_covariance"})
+GRADIENT_STATISTICS = frozenset(
+    {"gradient", "fisher", "kl_gradient", "kl_fisher", "kl_output_covariance", "kl_weighted_moments"}
+)
 #: These are not sums over tokens: they are worked out, or measured by trials, after the pass.
 MEASURED_STATISTICS = frozenset({"elimination", "harm_scale"})
 #: Those that a method may ask for.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..runtime.undo import trial
 from . import layers
 from .base import Observation, Observer, Slot, Target, TargetSums
-from .elimination import elimination_scores
+from .elimination import elimination_scores, reweighted
 from .refit import damped_cholesky, fit_rows, with_ridge
 from .units import Grouping, UnitTarget
 from .weights import WeightTarget
@@ -82,18 +82,24 @@ class DenseUnits(UnitTarget):
         return super().harm(sums) if self.in_transformer else sums["kl_fisher"]
 
     def harm_inputs(self) -> dict[Target, tuple[str, ...]]:
-        return {self.consumer: (*self.refit_statistics, "kl_output_covariance")} if self.is_sublayer else {}
+        names = (*self.refit_statistics, "kl_output_covariance", "kl_weighted_moments")
+        return {self.consumer: names} if self.is_sublayer else {}
 
     def eliminate(self, sums: TargetSums) -> Tensor:
         weights = self.consumer.weight[0].float()
         sensitivity = sums["kl_output_covariance"][0].to(weights) / int(sums["tokens"][0])
-        return elimination_scores(weights, self._moments(sums)[1], sensitivity, weights.shape[1] // self.size)
+        mean, covariance = self._moments(sums)
+        covariance = reweighted(covariance, mean, sums["kl_weighted_moments"][0].to(weights))
+        return elimination_scores(weights, self._damped(covariance, sums), sensitivity, weights.shape[1] // self.size)
 
     def _moments(self, sums: TargetSums) -> tuple[Tensor, Tensor]:
-        """The mean of the consumer's inputs, where a bias can stand in for it, and their damped covariance."""
+        """The mean of the consumer's inputs, where a bias can stand in for it, and their covariance."""
         tokens, device = int(sums["tokens"][0]), self.consumer.slot.tensor.device
         mean = sums["input_sum"][0].to(device) / tokens * (self.bias_slot() is not None)
-        return mean, with_ridge(sums["covariance"][0].to(device) / tokens - mean.outer(mean), tokens * self.token_worth)
+        return mean, sums["covariance"][0].to(device) / tokens - mean.outer(mean)
+
+    def _damped(self, covariance: Tensor, sums: TargetSums) -> Tensor:
+        return with_ridge(covariance, int(sums["tokens"][0]) * self.token_worth)
 
     @contextlib.contextmanager
     def removed(self, keep: Tensor, sums: TargetSums) -> Iterator[None]:
@@ -120,6 +126,7 @@ class DenseUnits(UnitTarget):
             fit_rows(rows, sums["covariance"][0].to(rows.device), kept, int(sums["tokens"][0]), self.in_transformer)
             return [(self.consumer.slot, self._as_weight(rows))]
         (mean, covariance), lost = self._moments(sums), rows[~kept].float()
+        covariance = self._damped(covariance, sums)
         change = covariance[kept][:, ~kept] @ lost
         if kept.any():
             change = torch.cholesky_solve(change, damped_cholesky(covariance[kept][:, kept], 0))

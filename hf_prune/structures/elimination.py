@@ -42,6 +42,20 @@ def elimination_scores(weights: Tensor, covariance: Tensor, sensitivity: Tensor,
     return _rising(torch.cat(harms).cpu())[torch.cat(order).cpu().argsort()]
 
 
+def reweighted(covariance: Tensor, mean: Tensor, weighted_moments: Tensor) -> Tensor:
+    """The same correlations, with each input's variance taken mainly on the tokens that the predictions depend on.
+
+    A unit that fires on names alone is then worth more to a tagger than one that fires as hard on commas.
+    """
+    total, first, second = weighted_moments
+    if not total.any():
+        return covariance
+    weighted, plain = (second - 2 * mean * first) / total + mean.square(), covariance.diagonal()
+    floor = 1e-3 * plain[plain > 0].median().nan_to_num(nan=1)  # for inputs that hardly vary
+    scale = ((weighted.clamp(min=0) + floor) / (plain.clamp(min=0) + floor)).sqrt()
+    return covariance * scale * scale[:, None]
+
+
 def _cheapest_head(inverse: Tensor, effects: Tensor, width: int) -> Tensor:
     heads = len(inverse) // width
     blocks = inverse.view(heads, width, heads, width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)

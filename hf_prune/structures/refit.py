@@ -9,8 +9,8 @@ _GRAM_BLOCK = 256
 _DAMPING = 0.01
 #: A fit is held back as if this many further tokens for each unit had shown no unit to say anything of another.
 _PRIOR_TOKENS = 12
-#: The same for a sublayer: in its scores, and in its refit, which also corrects earlier errors and so overfits sooner.
-_SCORE_PRIOR_TOKENS, _REFIT_PRIOR_TOKENS = 1, 3
+#: The same for a sublayer, and how many more if its refit also corrects all the drift, which overfits sooner.
+_SUBLAYER_PRIOR_TOKENS, _DRIFT_PRIOR_TOKENS = 1, 8
 
 
 def add_lower_gram(total: Tensor, x: Tensor) -> None:
@@ -56,10 +56,11 @@ def fit_rows(rows: Tensor, covariance: Tensor, kept: Tensor, tokens: int, has_ou
     rows[kept] = (old + (guess @ rows[~kept].float()) * old.ne(0)).to(rows.dtype)
 
 
-def with_ridge(covariance: Tensor, tokens: float, prior_tokens: float = _SCORE_PRIOR_TOKENS) -> Tensor:
+def with_ridge(covariance: Tensor, tokens: float, drift_share: float = 0) -> Tensor:
     """A sublayer's covariance, held back as if further tokens had shown no input to say anything of another."""
     energies = covariance.diagonal()
     typical = energies[energies > 0].median().nan_to_num(nan=1)  # a few inputs may be huge
+    prior_tokens = _SUBLAYER_PRIOR_TOKENS + drift_share * _DRIFT_PRIOR_TOKENS
     ridge = prior_tokens * len(energies) / tokens * typical + 3e-3 * energies.clamp(min=0)
     return covariance + torch.diag(ridge)
 
@@ -79,13 +80,13 @@ class Regression:
         self.sums["e"] += errors.sum(0)
         self.sums["tokens"] += len(x)
 
-    def solve(self, with_bias: bool, token_worth: float) -> tuple[Tensor, Tensor]:
+    def solve(self, with_bias: bool, token_worth: float, drift_share: float) -> tuple[Tensor, Tensor]:
         """The changes to the weights, as [in, out], and to the bias."""
         tokens = max(int(self.sums["tokens"]), 1)
         mean_input, mean_error = (self.sums[name] / tokens * with_bias for name in ("x", "e"))
         covariance = mirror_lower(self.sums["xx"]) / tokens - mean_input.outer(mean_input)
         change = self.sums["xe"] / tokens - mean_input.outer(mean_error)
         if len(covariance):
-            damped = with_ridge(covariance, tokens * token_worth, _REFIT_PRIOR_TOKENS)
+            damped = with_ridge(covariance, tokens * token_worth, drift_share)
             change = torch.cholesky_solve(change, damped_cholesky(damped, 0))
         return change, mean_error - mean_input @ change
