@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
+from ..kernels.rounded import rounded_products
 from ..runtime.running import measuring
 from ..structures.base import Target
 from .batches import Batch
@@ -21,6 +22,13 @@ _Target = TypeVar("_Target", bound=Target)
 @contextlib.contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     with torch.no_grad(), measuring(model):
+        yield
+
+
+@contextlib.contextmanager
+def estimating(model: nn.Module) -> Iterator[None]:
+    """Inference for statistics and fits, which can spare some precision for speed."""
+    with inference(model), rounded_products(model):
         yield
 
 
@@ -51,18 +59,18 @@ def collect_by_block(
     stream = Stream(model, processes.share(batches))
     for stack, block, targets in steps:
         if block is stack[0]:
-            with inference(model):
+            with estimating(model):
                 stream.enter(stack)
-        with inference(block), accumulating({target: wanted[target] for target in targets}, processes) as sums:
+        with estimating(block), accumulating({target: wanted[target] for target in targets}, processes) as sums:
             for number in range(len(stream.batches)) if changes else stream.advance(block):
                 if changes and targets:
                     stream.run(block, number)
         yield sums
         if changes:
-            with inference(block):
+            with estimating(block):
                 list(stream.advance(block))
     if remaining := {target: wanted[target] for target in outside}:  # these must see the true inputs
-        with inference(model), without_head(model, remaining), accumulating(remaining, processes) as sums:
+        with estimating(model), without_head(model, remaining), accumulating(remaining, processes) as sums:
             for batch in stream.batches:
                 batch.run(model)
         yield sums

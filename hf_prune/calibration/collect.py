@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from ..kernels.rounded import rounded_products
 from ..offloading.borrowing import borrowing_again
 from ..offloading.paging import return_freed_memory
 from ..runtime.running import measuring
@@ -112,7 +113,7 @@ def collect(
     with torch.inference_mode(False), accumulating(wanted, processes, passing) as sums:
         progress = Progress(model, job, sums)
         done = progress.resume()
-        with torch.set_grad_enabled(bool(prefixes)), measuring(model), borrowing_again(model):
+        with torch.set_grad_enabled(bool(prefixes)), measuring(model), rounded_products(model), borrowing_again(model):
             for batch, kinds in logging.tqdm(own[done:], desc="Calibrating", initial=done, total=len(own)):
                 if kinds:
                     backward(model, batch, seed, kinds, passing)

@@ -19,7 +19,7 @@ from ..structures.dense import DenseUnits
 from ..structures.refit import Regression
 from .batches import Batch
 from .blocks import StopForward, Stream, hold
-from .blockwise import collect_by_block, inference, targets_by_block
+from .blockwise import collect_by_block, estimating, targets_by_block
 from .collect import Sums, Wanted, accumulating, without_head
 from .objective import prediction
 from .processes import ProcessGroup
@@ -57,13 +57,13 @@ def refit_in_order(
     has_drifted, predictions = False, _count_predictions(model, batches)
     for stack, block, targets in steps:
         if block is stack[0]:
-            with inference(model):
+            with estimating(model):
                 unpruned.enter(stack)
                 pruned.enter(stack)
         has_drifted |= not all(keeps[target].all() for target in targets)
         sublayers = [t for t in targets if has_drifted and isinstance(t, DenseUnits) and t.is_sublayer]
         others = {target: keeps[target] for target in targets if target not in sublayers and not keeps[target].all()}
-        with inference(block), trial(block):
+        with estimating(block), trial(block):
             with accumulating(refit_needs(list(others)), processes) as sums:
                 aims, order = _unpruned_aims(unpruned, block, sublayers)
             new += (alone := refit_alone(others, sums))
@@ -81,7 +81,7 @@ def refit_in_order(
 
 def _count_predictions(model: nn.Module, batches: Sequence[Batch]) -> int:
     """About how many the data gives: one for each sample of a classifier, one for each token of a tagger."""
-    with inference(model), without_head(model, {}):
+    with estimating(model), without_head(model, {}):
         output, _ = prediction(model, one_of_each_kind(batches)[0])
     return output.shape[:-1].numel() * sum(len(batch.indices) for batch in batches)
 

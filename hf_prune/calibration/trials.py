@@ -22,7 +22,7 @@ from ..structures.units import UnitTarget
 from ..support.internals import replaced_forward
 from .batches import Batch, Inputs, is_causal_lm, make_batches
 from .blocks import Output, copy_of, find_stacks
-from .blockwise import inference
+from .blockwise import estimating
 from .collect import accumulating
 from .objective import prediction
 from .processes import ProcessGroup
@@ -52,7 +52,7 @@ class Trials:
         #: For each batch, what each block returned, and the prediction.
         self.outputs: list[dict[nn.Module, Output]] = []
         self.references: list[tuple[Tensor, bool]] = []
-        with inference(model), contextlib.ExitStack() as hooks:
+        with estimating(model), contextlib.ExitStack() as hooks:
             for block in self.blocks:
                 hooks.enter_context(block.register_forward_hook(self._note_output))
             for batch in self.batches:
@@ -76,7 +76,7 @@ class Trials:
         if self.can_hold_out and target.harm_inputs():
             sums = self._held_out(target, sums, [] if own is None else self.blocks[:own] + self.blocks[own + 1 :])
         totals = {"harm": torch.zeros(2, dtype=torch.float64)}
-        with inference(self.model), target.removed(keep, sums):
+        with estimating(self.model), target.removed(keep, sums):
             for changed, (reference, is_logits) in zip(
                 self._run(self.blocks[: own or 0]), self.references, strict=True
             ):
@@ -88,7 +88,7 @@ class Trials:
         """The sums without the sample's share. A refit looks far better on data that it was fitted to."""
         ((source, names),) = target.harm_inputs().items()
         wanted = {source: set(names) - GRADIENT_STATISTICS}
-        with inference(self.model), accumulating(wanted, self.processes) as own:
+        with estimating(self.model), accumulating(wanted, self.processes) as own:
             list(self._run(other_blocks))
         rest = {name: sums[name] - total for name, total in own[source.name].items()}
         return rest if rest["tokens"].all() else sums

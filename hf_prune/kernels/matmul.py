@@ -34,6 +34,12 @@ def is_emulated(tensor: Tensor) -> bool:
     return tensor.is_cpu and _cpu_lacks(tensor.dtype)
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and not _cpu_lacks(torch.bfloat16)
+
+
 @functools.cache
 def cpu_kernels(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)  # late, because numba takes a while to import

@@ -111,9 +111,7 @@ class WeightTarget(Target):
             sums["fisher"][where].baddbmm_(g.square().mT, inputs().float().square())
         if "output_covariance" in sums:
             add_lower_gram(sums["output_covariance"][where], g)
-        if (
-            "weighted_moments" in sums
-        ):  # sums of 1, x and x squared, each token weighted by its gradient's norm
+        if "weighted_moments" in sums:  # sums of 1, x and x squared, each token weighted by its gradient's norm
             x, weights = inputs().float(), g.norm(dim=2)[:, None]
             total = weights.sum(2, keepdim=True).expand(-1, 1, x.shape[2])
             sums["weighted_moments"][where] += torch.cat([total, weights @ x, weights @ x.square()], dim=1)
