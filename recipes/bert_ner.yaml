@@ -4,6 +4,12 @@
 model: dslim/bert-base-NER
 calibration: ./wikigold
 pruning: {method: fisher, flops: 0.25}
-heal: {minutes: 10}
+# Healing needs far more text than WikiGold has, and no tags. Any text like that which the tagger will read serves.
+heal:
+  minutes: 20
+  length: 64
+  data:
+    - {data: Salesforce/wikitext, name: wikitext-2-raw-v1, split: validation}
+    - {data: Salesforce/wikitext, name: wikitext-2-raw-v1, split: test}
 evaluation:
   labelled: ./wikigold

@@ -181,7 +181,9 @@ def is_model_input(item: object) -> bool:
     return isinstance(item, Tensor | np.ndarray)
 
 
-def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: int | None = None) -> list[Batch]:
+def make_batches(
+    model: PreTrainedModel, items: Iterable[object], batch_size: int | None = None, batch_tokens: int = _BATCH_TOKENS
+) -> list[Batch]:
     """Split model inputs into samples without padding, and batch those whose shapes agree."""
     by_shape: dict[object, list[tuple[int, Inputs]]] = {}
     samples = (sample for item in items for sample in _samples(model, _as_inputs(model, item)))
@@ -194,7 +196,7 @@ def make_batches(model: PreTrainedModel, items: Iterable[object], batch_size: in
         tokens = first["input_ids"].numel() if "input_ids" in first else 0
         if not tokens or first.keys() & _MEDIA_INPUTS:
             tokens = max(tokens, _BATCH_TOKENS // _BATCH_SAMPLES)
-        size = batch_size or max(_BATCH_TOKENS // tokens, 1)
+        size = batch_size or max(batch_tokens // tokens, 1)
         if any(isinstance(value, Tensor) and len(value) != 1 for value in first.values()):
             size = 1  # its images have rows of their own, so that a batch could not be taken apart again
         for start in range(0, len(members), size):

@@ -125,7 +125,9 @@ def backward(model: nn.Module, batch: Batch, seed: int, prefixes: Sequence[str],
         output.backward(gradient, retain_graph=prefix != prefixes[-1])
 
 
-def prediction(model: nn.Module, batch: Batch, use_cache: bool | None = False) -> tuple[Tensor, bool]:
+def prediction(
+    model: nn.Module, batch: Batch, use_cache: bool | None = False, temperature: float = _CLASSIFIER_TEMPERATURE
+) -> tuple[Tensor, bool]:
     """A model's logits, sentence embedding or else first output, and whether that is a distribution's logits."""
     outputs = batch.run(model, use_cache)
     if embedder := embedder_of(model):
@@ -136,7 +138,7 @@ def prediction(model: nn.Module, batch: Batch, use_cache: bool | None = False) -
     if logits is None:
         output = _first_tensor(outputs)
         return _as_embeddings(output) if isinstance(model, PreTrainedModel) and output.ndim == 3 else output, False
-    return logits if is_generative(model) else logits / _CLASSIFIER_TEMPERATURE, logits.shape[-1] > 1
+    return logits if is_generative(model) else logits / temperature, logits.shape[-1] > 1
 
 
 def _as_embeddings(hidden: Tensor) -> Tensor:

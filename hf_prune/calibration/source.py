@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from ..runtime.running import input_device, measuring
 from ..structures.base import MEASURED_STATISTICS, TargetSums
 from ..structures.units import UnitTarget
 from ..support.cache import digest
-from .batches import Batch, Sampling, describe_batches, load_batches
+from .batches import Batch, Sampling, describe_batches, load_batches, make_batches
 from .blockwise import collect_by_block
 from .collect import Sums, Wanted, collect, united
 from .objective import add_decoder_inputs, check_loss
@@ -69,6 +69,16 @@ class FromData:
     @functools.cached_property
     def _trials(self) -> Trials:
         return Trials(self.model, self.batches, self.sampling.seed, self.processes)
+
+    def leave_out(self, batches: Sequence[Batch]) -> None:
+        """Do not calibrate on these samples, unless there are no others."""
+        if not batches:
+            return
+        unwanted = {digest(batch.only([index]).inputs) for batch in batches for index in batch.indices}
+        samples = {index: batch.only([index]).inputs for batch in self.batches for index in batch.indices}
+        kept = [samples[index] for index in sorted(samples) if digest(samples[index]) not in unwanted]
+        if 0 < len(kept) < len(samples):
+            self.batches = make_batches(self.model, kept, self.sampling.batch_size)
 
     def describe(self) -> JsonObject:
         return describe_batches(self.batches, self.data)

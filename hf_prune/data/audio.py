@@ -47,7 +47,7 @@ def _from_file(cell: object) -> tuple[np.ndarray, int]:
     try:
         import soundfile
     except ImportError as error:
-        raise PruningError("audio files need soundfile: pip install 'hf_prune[audio]'") from error
+        raise PruningError("audio files need soundfile: pip install soundfile") from error
     try:
         with soundfile.SoundFile(io.BytesIO(content_of(cell))) as file:
             values = file.read(dtype="float32", always_2d=True)

@@ -120,6 +120,10 @@ class PruningJob:
             self.budget = checked_budget(self.model, self.found, self.request, self._inputs)
         return self.budget
 
+    def leave_out(self, batches: Sequence[Batch]) -> None:
+        if self.has_data and isinstance(self.source, FromData):
+            self.source.leave_out(batches)
+
     def statistics(self) -> Statistics:
         """All that this config needs and, if that takes gradients, what the other methods need too."""
         self.check_data()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from ..calibration.batches import Batch
 from ..calibration.collect import united
 from ..calibration.source import FromData
 from ..calibration.statistics import Statistics, as_statistics
@@ -18,8 +19,11 @@ from .job import PruningJob
 
 def calibrate_for_all(
     model: nn.Module, configs: Sequence[PruningConfig], calibration: object, tokenizer: object
-) -> Callable[[Cache], Statistics | None]:
-    """Refuse now any config or data that would fail. The function that is returned does the long work."""
+) -> Callable[[Cache, Sequence[Batch]], Statistics | None]:
+    """Refuse now any config or data that would fail.
+
+    The function that is returned does the long work. It takes the cache, and any samples to leave out.
+    """
     for config in configs:
         check_one_shot(config)
     saved = as_statistics(calibration)
@@ -28,7 +32,7 @@ def calibrate_for_all(
     if saved or not readers:
         for job in jobs:
             job.check_data()
-        return lambda cache: saved
+        return lambda cache, held_out: saved
     # A job that only counts its costs on the data has no say in the draw, unless all are such.
     readers = [job for job in readers if job.wanted] or readers
     # The methods' default amounts differ. All get the largest, so that they are compared on the same data.
@@ -49,7 +53,8 @@ def calibrate_for_all(
         job.check_data()
     wanted = united(*(job.wanted for job in jobs))
 
-    def statistics(cache: Cache) -> Statistics:
+    def statistics(cache: Cache, held_out: Sequence[Batch]) -> Statistics:
+        source.leave_out(held_out)
         names = {target.name: set(statistics) for target, statistics in wanted.items()}
         key = ("statistics", model_key(model), [batch.inputs for batch in source.batches], names, largest.seed)
         if not (file := cache.path(key, ".safetensors")).exists():

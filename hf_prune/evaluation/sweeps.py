@@ -205,7 +205,7 @@ def sweep(
         if not any(_matches(key, *pair) for pair in names):
             known = sorted({name for _, name in names})
             raise PruningError(f"The budget names {key!r}, and the metrics are {known}.{suggest(key, known)}")
-    sums = calibrate(baseline.cache)
+    sums = calibrate(baseline.cache, [])
     del original, calibrate
 
     def measure(name: str, config: PruningConfig) -> Point:

@@ -106,10 +106,10 @@ def _has_room_for(tensors: Sequence[Tensor]) -> bool:
     needed: collections.Counter[torch.device] = collections.Counter()
     for tensor in tensors:
         needed[tensor.device] += 0 if is_paged(tensor) else tensor.nbytes
-    return all(_ROOM * size < _free_bytes(device) for device, size in needed.items())
+    return all(_ROOM * size < free_bytes(device) for device, size in needed.items())
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     """The CPU's memory serves for a device that reports none of its own, as Apple's does."""
     backend = torch.get_device_module(device)
     return backend.mem_get_info(device)[0] if hasattr(backend, "mem_get_info") else psutil.virtual_memory().available

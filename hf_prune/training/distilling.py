@@ -1,99 +1,70 @@
-"""Training LoRA adapters towards a teacher, with peft and Trainer."""
+"""The training loop of healing. Its schedule follows the clock or the data, whichever runs out first."""
 
-import contextlib
-import tempfile
-import warnings
-from collections.abc import Iterator, Mapping
+import collections
+import time
+from dataclasses import dataclass
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ..runtime.running import input_device, keeping_random_state
-from ..support.errors import PruningError
-from .teacher import HealConfig, Teacher, Updates
+from ..runtime.running import keeping_random_state
+from .heal_config import HealConfig
+from .students import Student
+from .teacher import Teacher
 
-_ADAPTER = "default"
-#: The deviation of the weights that `learning_rate` is given for.
-_DEVIATION = 0.02
-
-
-class _InPlace(TrainingArguments):
-    """The model stays on the devices that it is on."""
-
-    place_model_on_device = False
-
-
-class _Distiller(Trainer):
-    """Each example is the index of one of the teacher's batches."""
-
-    student: PreTrainedModel
-    teacher: Teacher
-
-    def get_train_dataloader(self) -> DataLoader[dict[str, int]]:
-        return DataLoader(self.train_dataset, batch_size=None, shuffle=True)
-
-    def compute_loss(self, model: nn.Module, inputs: Mapping[str, int], *_: object, **__: object) -> Tensor:
-        # Dropout and batch statistics would be noise that the teacher does not have.
-        divergences = self.teacher.divergences(self.student.eval(), self.teacher.training[inputs["index"]])
-        # In fp16 the gradients of a mean would vanish. Each step is normalised anyway.
-        return (divergences.sum() if self.student.dtype == torch.float16 else divergences.mean()).to(self.args.device)
-
-    def log(self, *_: object, **__: object) -> None:
-        """Nothing is printed but the progress bar."""
+_WARM_UP = 0.04
+#: Each loss counts against its mean over so many batches.
+_RECENT = 32
+#: Hidden states say far more about an input than a prediction does.
+_HIDDEN_WEIGHT = 4
+#: In effect every step is normalised, for a few tokens have huge gradients.
+_MOST_GRADIENT_NORM = 0.01
 
 
-def distil(model: PreTrainedModel, names: list[str], teacher: Teacher, config: HealConfig) -> Updates:
-    """Return, for each named layer, a function that gives its learned update. The model stays as it was."""
-    with keeping_random_state(), tempfile.TemporaryDirectory() as folder, torch.inference_mode(False):
+@dataclass
+class Work:
+    """What was trained on. A sample counts once for each pass."""
+
+    samples: int = 0
+    tokens: int = 0
+
+
+def distil(model: PreTrainedModel, student: Student, teacher: Teacher, config: HealConfig, seconds: float) -> Work:
+    """Train the student for at most so many seconds, and at least one step. The model stays as it was."""
+    peak = student.default_learning_rate if config.learning_rate is None else config.learning_rate
+    most_samples = config.most_epochs * sum(len(batch.indices) for batch in teacher.training)
+    start, work, progress = time.monotonic(), Work(), 0.0
+    recent: collections.deque[Tensor] = collections.deque(maxlen=_RECENT)
+    with keeping_random_state(), torch.inference_mode(False):
         torch.manual_seed(config.seed)
-        with _with_adapters(model, names, config.rank) as adapted, torch.enable_grad():
-            layers = [model.get_submodule(name) for name in names]
-            for layer in layers:
-                deviation = layer.get_base_layer().weight.float().square().mean().sqrt()
-                layer.set_scale(_ADAPTER, float(deviation) / _DEVIATION)
-            indices = [{"index": index} for index in range(len(teacher.training))]
-            trainer = _Distiller(adapted, _arguments(model, config, folder), train_dataset=indices)
-            trainer.student, trainer.teacher, trainer.accelerator.device_placement = model, teacher, False
-            trainer.train()
-    return {layer.get_base_layer(): lambda layer=layer: layer.get_delta_weight(_ADAPTER) for layer in layers}
+        with student.learning() as trained, torch.enable_grad():
+            groups = [{"params": [parameter], "factor": factor} for parameter, factor in trained.items()]
+            optimizer = torch.optim.Adam(groups, betas=(0.8, 0.98), eps=1e-12, fused=True)
+            bar = logging.tqdm(total=100, desc="Healing", unit="%")
+            for step in teacher.steps():
+                for batch in step:
+                    loss = _balanced(teacher.losses(model, batch), recent)
+                    (loss * (batch.tokens or len(batch.indices))).backward()
+                    work.samples, work.tokens = work.samples + len(batch.indices), work.tokens + batch.tokens
+                earlier = progress
+                progress = min(max(work.samples / most_samples, (time.monotonic() - start) / seconds), 1)
+                for group in optimizer.param_groups:
+                    group["lr"] = peak * group["factor"] * min(progress / _WARM_UP, 1 - earlier)
+                nn.utils.clip_grad_norm_(list(trained), _MOST_GRADIENT_NORM)
+                optimizer.step()
+                optimizer.zero_grad()
+                student.after_step()
+                bar.update(int(100 * progress) - int(100 * earlier))
+                if progress == 1:
+                    break
+            bar.close()
+    return work
 
 
-@contextlib.contextmanager
-def _with_adapters(model: PreTrainedModel, names: list[str], rank: int) -> Iterator[PeftModel]:
-    """Afterwards the model has its own layers and config again, even if peft stopped half way."""
-    own, settings = {name: model.get_submodule(name) for name in names}, dict(vars(model.config))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
-            try:
-                adapted = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=names))
-            except ValueError as error:
-                raise PruningError(f"peft cannot adapt this {type(model).__name__}: {error}") from error
-        yield adapted
-    finally:
-        for name, layer in own.items():
-            model.set_submodule(name, layer)
-        vars(model).pop("peft_config", None)
-        model.config.__dict__ = settings
-
-
-def _arguments(model: PreTrainedModel, config: HealConfig, folder: str) -> TrainingArguments:
-    return _InPlace(
-        folder,
-        num_train_epochs=config.epochs,
-        learning_rate=config.learning_rate,
-        warmup_steps=0.04,
-        adam_beta1=0.8,
-        adam_beta2=0.98,
-        max_grad_norm=0.01,  # in effect every step is normalised, for a few tokens have huge gradients
-        seed=config.seed,
-        use_cpu=input_device(model).type == "cpu",
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=not logging.is_progress_bar_enabled(),
-    )
+def _balanced(losses: Tensor, recent: collections.deque[Tensor]) -> Tensor:
+    """The prediction's loss plus any on hidden states, each over its recent mean, so that their units do not matter."""
+    recent.append(losses.detach())
+    relative = losses / torch.stack(list(recent)).mean(0).clamp(min=1e-12)
+    return relative[0] + _HIDDEN_WEIGHT * relative[1:].sum()

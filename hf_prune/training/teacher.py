@@ -1,76 +1,63 @@
-"""What healing learns from: its settings, and the unpruned model's predictions on the data."""
+"""What healing learns from: the data, and the unpruned model's predictions on it."""
 
 import dataclasses
 import functools
+import itertools
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..calibration.batches import Batch, Inputs, Sampling, load_batches, make_batches
-from ..calibration.objective import add_decoder_inputs, check_loss
+from ..calibration.batches import (
+    Batch,
+    Inputs,
+    Sampling,
+    is_generative,
+    load_batches,
+    make_batches,
+    reads_audio,
+    vocabulary_size,
+)
+from ..calibration.objective import add_decoder_inputs, check_loss, prediction
 from ..calibration.statistics import as_statistics
 from ..checkpoint.fingerprints import model_key
 from ..data.naming import name_data
+from ..data.processors import needs_media
 from ..data.sources import DEFAULT_MIX, unexpanded_mix
 from ..runtime.running import measuring
 from ..support.cache import Cache
-from ..support.checks import Settings, check_integer, check_number
 from ..support.errors import PruningError
 from ..support.sentence import unwrapped
 from ..support.trimmed import trimming_digest
+from .augmenting import varied_images, varied_tokens
+from .heal_config import HealConfig
+from .live_teacher import LiveTeacher
 
 #: The teacher's most likely classes are kept one by one, and the rest as one.
 _TOP = 128
 _EPSILON = 1e-5
 #: A domain holds out this share of its samples, within these bounds, and never more than half.
 _HELD_OUT, _FEWEST, _MOST = 1 / 16, 4, 32
-_STEP_TOKENS, _STEP_SAMPLES = 512, 8
-#: For each layer, a function that gives its update. Together they would be as large as the layers.
-Updates = Mapping[nn.Module, Callable[[], Tensor]]
-
-
-@dataclass(kw_only=True)
-class HealConfig(Settings):
-    """Settings for `heal`.
-
-    Args:
-        samples: How many chunks of text, or rows of a data set, to draw. A few of each source are held out.
-        length: Tokens in each chunk.
-        batch_size: Samples in each step. Default: about 512 tokens, or 8 images or clips.
-        epochs: Passes over the samples.
-        rank: Of the LoRA adapters.
-        learning_rate: The peak, for weights with a deviation of 0.02. Each layer's is scaled to its own.
-        seed: Same seed, same result.
-    """
-
-    samples: int = 256
-    length: int = 256
-    batch_size: int | None = None
-    epochs: int = 1
-    rank: int = 16
-    learning_rate: float = 5e-4
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, minimum in (("samples", 2), ("length", 2), ("epochs", 1), ("rank", 1), ("seed", 0)):
-            setattr(self, name, check_integer(name, getattr(self, name), minimum))
-        if self.batch_size is not None:
-            self.batch_size = check_integer("batch_size", self.batch_size, 1)
-        self.learning_rate = check_number("learning_rate", self.learning_rate, 0)
+#: Of short texts it may hold out more, up to so many tokens.
+_MOST_TOKENS = 4096
+_STEP_TOKENS, _STEP_IMAGES, _STEP_CLIPS = 512, 8, 2
+#: A teacher that cannot be kept answers in advance, for at most this share of the minutes.
+_ANSWERING_SHARE = 0.25
 
 
 class Teacher:
-    """The unpruned model's predictions. Make it before pruning in place, so that one model in memory is enough.
+    """What healing needs of the unpruned model. Make it before pruning in place.
+
+    Where all weights can be trained, it keeps a copy of the model. Otherwise it keeps only its predictions, so that
+    one model in memory is enough.
 
     Args:
-        model: The unpruned model, which is not kept.
+        model: The unpruned model, which may be pruned afterwards.
         data: In any form that `calibration=` takes. Each source of a mix is a domain. Default: the default mix.
         config: It also gives `heal` its settings.
         tokenizer: For text. Default: the one saved with the model.
@@ -92,6 +79,7 @@ class Teacher:
             raise PruningError(f"Expected a HealConfig, not a {type(config).__name__}.")
         if as_statistics(data):
             raise PruningError("Healing needs the data itself. Statistics are not enough.")
+        start = time.monotonic()
         self.config = dataclasses.replace(config or HealConfig())
         self.trimming_digest = trimming_digest(model)
         self.training: list[Batch] = []
@@ -99,12 +87,28 @@ class Teacher:
         self.held_out: list[tuple[str, list[Batch]]] = []
         self._split(model, DEFAULT_MIX if data is None else data, tokenizer)
         self._cache, self._key = Cache(cache), model_key(model)
-        batches = [*(batch for _, domain in self.held_out for batch in domain), *self.training]
+        held_out = [batch for _, domain in self.held_out for batch in domain]
         with torch.no_grad(), measuring(model):
-            add_decoder_inputs(model, batches)
+            add_decoder_inputs(model, [*held_out, *self.training])
             check_loss(model, self.training)
-            for batch in logging.tqdm(batches, desc="Running the teacher"):
-                self._predictions(batch, functools.partial(_predict, model, batch))
+            is_live = self.config.rank is None and LiveTeacher.fits(model)
+            self.live = LiveTeacher(model, held_out[0].only(held_out[0].indices[:1])) if is_live else None
+            self.gives_logits = "log_p" in [self._answer(model, batch) for batch in held_out][-1]
+            if not is_live:
+                self._answer_in_advance(model, start + _ANSWERING_SHARE * self.config.seconds)
+        self._ordinary_ids = _ordinary_ids(model, self.training) if is_live else None
+        #: How much of the config's minutes is spent.
+        self.seconds = time.monotonic() - start
+
+    def _answer(self, model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
+        return self._predictions(batch, functools.partial(_predict, model, batch))
+
+    def _answer_in_advance(self, model: PreTrainedModel, deadline: float) -> None:
+        for count, batch in enumerate(logging.tqdm(self.training, desc="Running the teacher"), start=1):
+            self._answer(model, batch)
+            if time.monotonic() > deadline:
+                del self.training[count:]
+                return
 
     def _split(self, model: PreTrainedModel, data: object, tokenizer: PreTrainedTokenizerBase | None) -> None:
         rng, training = random.Random(self.config.seed), []
@@ -112,25 +116,50 @@ class Teacher:
             if len(samples) < 2:
                 raise PruningError(f"Healing needs two samples or more, to hold one out, and {name} gives one.")
             rng.shuffle(samples)
-            count = min(max(round(len(samples) * _HELD_OUT), _FEWEST), _MOST, len(samples) // 2)
+            count = _held_out_count(samples)
             self.held_out.append((name, make_batches(model, samples[:count])))
             training += samples[count:]
         rng.shuffle(training)
-        longest = max(sample["input_ids"].numel() for sample in training) if "input_ids" in training[0] else None
-        size = self.config.batch_size or (max(_STEP_TOKENS // longest, 1) if longest else _STEP_SAMPLES)
-        self.training = make_batches(model, training, size)
+        samples = _STEP_CLIPS if reads_audio(model) else _STEP_IMAGES if needs_media(model) else None
+        self._step_samples = self.config.batch_size or samples
+        self.training = make_batches(model, training, self._step_samples, _STEP_TOKENS)
+        rng.shuffle(self.training)
 
-    def _predictions(self, batch: Batch, compute: Any = None) -> dict[str, Tensor]:
+    def steps(self) -> Iterator[list[Batch]]:
+        """The batches of each training step, pass after pass. Samples of rare lengths share a step."""
+        for epoch in itertools.count():
+            step: list[Batch] = []
+            for index in torch.randperm(len(self.training)).tolist():
+                step.append(self._varied(self.training[index], is_repeated=epoch > 0))
+                samples, tokens = sum(len(b.indices) for b in step), sum(b.tokens for b in step)
+                if samples >= self._step_samples if self._step_samples else tokens > _STEP_TOKENS / 2:
+                    yield step
+                    step = []
+            if step:
+                yield step
+
+    def _varied(self, batch: Batch, is_repeated: bool) -> Batch:
+        if is_repeated and self._ordinary_ids is not None:
+            return varied_tokens(batch, self._ordinary_ids)
+        return varied_images(batch) if self.live else batch
+
+    def losses(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        """One or more distances from the teacher, for training to lower."""
+        return torch.stack(self.live.losses(model, batch) if self.live else [self.divergences(model, batch).mean()])
+
+    def _predictions(self, batch: Batch, compute: Callable[[], dict[str, Tensor]] | None = None) -> dict[str, Tensor]:
         return self._cache.tensors(("teacher", self._key, batch.inputs), compute)
 
     def divergences(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        """KL(teacher || model) at each position."""
-        taught, logits = self._predictions(batch), _logits(model, batch)
+        """At each prediction: KL(teacher || model) or, where there are no logits, half the squared distance."""
+        taught, (logits, _) = self._predictions(batch), _output(model, batch)
         if list(logits.shape) != taught["shape"].tolist():
             raise PruningError(
-                f"The teacher's logits are {taught['shape'].tolist()}, and the model's {list(logits.shape)}. "
+                f"The teacher's outputs are {taught['shape'].tolist()}, and the model's {list(logits.shape)}. "
                 "Is one a pruned copy of the other?"
             )
+        if "values" in taught:
+            return (logits.float() - taught["values"].to(logits.device)).square().sum(-1) / 2
         log_p, classes = taught["log_p"].to(logits.device), taught["classes"].to(logits.device, torch.int64)
         log_q = logits.log_softmax(-1, dtype=torch.float32).gather(-1, classes)
         rest_p, rest_q = ((1 - part.exp().sum(-1)).clamp(min=0) + _EPSILON for part in (log_p, log_q))
@@ -146,24 +175,38 @@ def _domains(
     model: PreTrainedModel, data: object, config: HealConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Iterator[tuple[str, list[Inputs]]]:
     sources = unexpanded_mix(data)
-    total = sum(source.weight for source in sources)
+    total, count = sum(source.weight for source in sources), config.samples_to_draw(needs_media(model))
     for source in sources:
-        samples = max(round(config.samples * source.weight / total), 2)
+        samples = max(round(count * source.weight / total), 2)
         draw = Sampling(samples, config.length, batch_size=1, seed=config.seed + 1)  # other text than calibration's
         batches = load_batches(model, draw, data if source.data is data else source, tokenizer)
         yield name_data(source)[0]["name"], [batch.inputs for batch in batches]
 
 
-def _logits(model: PreTrainedModel, batch: Batch) -> Tensor:
-    logits = getattr(batch.run(model), "logits", None)
-    if logits is None or logits.shape[-1] < 2:
-        raise PruningError(f"Healing needs logits over tokens or classes, and {type(model).__name__} gives none.")
-    return logits
+def _held_out_count(samples: Sequence[Inputs]) -> int:
+    tokens = sum(sample["input_ids"].numel() for sample in samples if "input_ids" in sample)
+    most = max(_MOST, _MOST_TOKENS * len(samples) // tokens) if tokens else _MOST
+    return min(max(round(len(samples) * _HELD_OUT), _FEWEST), most, len(samples) // 2)
+
+
+def _ordinary_ids(model: PreTrainedModel, batches: Sequence[Batch]) -> Tensor | None:
+    """For an encoder of text, the ids that may stand for each other: all but markers such as [CLS], which most batches
+    hold. None for other models, whose inputs are not varied."""
+    if is_generative(model) or needs_media(model) or not (size := vocabulary_size(model)):
+        return None
+    holders = sum(torch.bincount(batch.inputs["input_ids"].unique().cpu(), minlength=size) for batch in batches)
+    return (torch.as_tensor(holders) < len(batches)).nonzero()[:, 0]
+
+
+def _output(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, bool]:
+    return prediction(model, batch, temperature=1)
 
 
 def _predict(model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
-    logits = _logits(model, batch)
-    log_p, classes = logits.float().log_softmax(-1).topk(min(_TOP, logits.shape[-1]))
-    if log_p.isnan().any():
+    output, is_logits = _output(model, batch)
+    if output.isnan().any():
         raise PruningError("The teacher's predictions hold NaN. If it is in float16, try bfloat16.")
-    return {"log_p": log_p, "classes": classes.int(), "shape": torch.tensor(logits.shape)}
+    if not is_logits:
+        return {"values": output.float().contiguous(), "shape": torch.tensor(output.shape)}
+    log_p, classes = output.float().log_softmax(-1).topk(min(_TOP, output.shape[-1]))
+    return {"log_p": log_p, "classes": classes.int(), "shape": torch.tensor(output.shape)}

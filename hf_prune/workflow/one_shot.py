@@ -62,8 +62,11 @@ class Workflow:
         if evaluation and not baseline:
             baseline = Baseline(model, evaluation, processor)
         teacher = Teacher(model, healing.data, healing.config, processor, self.cache) if healing else None
+        # Healing is judged on these. On samples that it was refitted to, the unhealed model would look too good.
+        held_out = [batch for _, domain in teacher.held_out for batch in domain] if teacher else []
         if cache_statistics:
-            job = PruningJob(model, config, statistics(Cache(self.cache)), processor)
+            job = PruningJob(model, config, statistics(Cache(self.cache), held_out), processor)
+        job.leave_out(held_out)
         job.prune()
         if not trimming:
             self.config = job.request.config  # with the defaults that depend on the model

@@ -65,10 +65,14 @@ def test_a_card_gives_word_error_rate_and_agreement(tmp_path):
 
 def run_recipe(name, folder, *settings):
     """With a few steps of healing in place of its minutes."""
-    small = ["heal={samples: 16, length: 32}", "pruning.calibration_samples=2", "evaluation.speed=false"]
+    small = [
+        "heal={samples: 16, length: 32, minutes: null, data: null}",
+        "pruning.calibration_samples=2",
+        "evaluation.speed=false",
+    ]
     assert main(["run", str(RECIPES / f"{name}.yaml"), *small, *settings, "--output", str(folder)]) == 0
     record = json.loads((folder / "run/config.json").read_text())["hf_prune"]
-    assert ("healing" in record) == ("heal=null" not in settings)
+    assert record["healing"][0]["trained"] == "all kept weights"
     return Results.from_pretrained(folder / "run"), record["flops"][1] / record["flops"][0]
 
 
@@ -81,12 +85,19 @@ def test_the_taggers_recipe(ner, tmp_path):
     assert "pruning-confusion.png" in (tmp_path / "out/run/README.md").read_text()
 
 
+def test_samples_that_judge_healing_are_not_calibrated_on(ner, tmp_path):
+    (model, words), out = ner, tmp_path / "out"
+    assert main(["prune", model, "--flops", "0.6", "--calibration", words, "--heal", "--output", str(out)]) == 0
+    record = json.loads((out / "config.json").read_text())["hf_prune"]
+    assert record["calibration"][0]["samples"] == record["healing"][0]["samples"] == 24 - 4
+
+
 def test_the_embedders_recipe(tmp_path):
     embedders.build(tmp_path / "inner").save(str(tmp_path / "model"), create_model_card=False)
     for split, seed in (("train", 0), ("validation", 2)):
         pairs = {"sentence1": sentences(24, seed), "sentence2": sentences(24, seed + 1), "score": range(24)}
         datasets.Dataset.from_dict(pairs).to_parquet(tmp_path / f"data/stsb/{split}.parquet")
-    settings = [f"model={tmp_path / 'model'}", f"local_data={tmp_path / 'data'}", "heal=null"]
+    settings = [f"model={tmp_path / 'model'}", f"local_data={tmp_path / 'data'}"]
     results, flops = run_recipe("minilm_embedder", tmp_path / "out", *settings)
     assert names(results) == ["Spearman correlation", "neighbour overlap", "mean cosine"] and flops <= 0.5
     metric = results["sentence-transformers/stsb validation, local copy", "neighbour overlap"]

@@ -166,4 +166,4 @@ def test_a_missing_library_is_named(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, writing.__name__)
     monkeypatch.delattr(hf_prune.export.onnx, "writing")
     assert main(EXPORT) == 1
-    assert "hf_prune[onnx]" in capsys.readouterr().err
+    assert ".[onnx]" in capsys.readouterr().err

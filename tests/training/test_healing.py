@@ -1,9 +1,12 @@
 import copy
 import dataclasses
 import gc
+import itertools
 import random
+import types
 import weakref
 
+import peft
 import pytest
 import torch
 
@@ -22,13 +25,16 @@ from hf_prune import (
     load_on_disk,
     pruning_report,
 )
+from hf_prune.calibration.batches import Batch
 from hf_prune.evaluation import Reference
 from hf_prune.runtime.running import measuring
-from hf_prune.training import distilling
-from tests import families, tiny
+from hf_prune.training import augmenting, distilling, live_teacher
+from tests import embedders, families, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
 QUICK = HealConfig(samples=48, length=24, batch_size=8, rank=4, learning_rate=2e-3)
+ALL_WEIGHTS = dataclasses.replace(QUICK, rank=None, learning_rate=5e-4)
+BOTH_KINDS = pytest.mark.parametrize("healing", [QUICK, ALL_WEIGHTS], ids=["adapters", "all weights"])
 ATOMS = RandomConfig(sparsity=0.5, structure="unit", group_size=8)
 
 
@@ -56,12 +62,13 @@ def describe(model):
         ("llama", FisherConfig(sparsity=0.5), torch.float64),
     ],
 )
-def test_it_lowers_kl_and_keeps_shapes_zeros_and_all_else(family, config, dtype, tmp_path):
+@BOTH_KINDS
+def test_it_lowers_kl_and_keeps_shapes_zeros_and_all_else(family, config, dtype, healing, tmp_path):
     teacher = tiny.build(family, dtype=dtype)
     apply_pruning(copy.deepcopy(teacher), config, tiny.token_ids()).save_pretrained(tmp_path / "pruned")
     model, reference = tiny.load(family, tmp_path / "pruned"), Reference(teacher, few_tokens(8, seed=5))
     kl, state, states = reference.compare(model).kl, tiny.snapshot(model), (torch.get_rng_state(), random.getstate())
-    assert heal(model, teacher, few_tokens(100), QUICK) is model
+    assert heal(model, teacher, few_tokens(100), healing) is model
     assert reference.compare(model).kl < 0.9 * kl
     assert all(torch.equal(tensor == 0, state[name] == 0) for name, tensor in model.state_dict().items())
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
@@ -72,20 +79,22 @@ def test_it_lowers_kl_and_keeps_shapes_zeros_and_all_else(family, config, dtype,
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "resnet"])
-def test_other_models_with_logits_learn_too(family):
+@BOTH_KINDS
+def test_other_models_with_logits_learn_too(family, healing):
     teacher = tiny.build(family)
     model = apply_pruning(copy.deepcopy(teacher), MagnitudeConfig(sparsity=0.6, scope="layer")).train()
     data = {key: value % 6 + 4 if "ids" in key else value for key, value in tiny.inputs(model, 40).items()}
     before, statistics = describe(model), {name: buffer.clone() for name, buffer in model.named_buffers()}
-    [entry] = heal(model, teacher, [data], dataclasses.replace(QUICK, epochs=2)).config.hf_prune["healing"]
+    [entry] = heal(model, teacher, [data], dataclasses.replace(healing, epochs=2)).config.hf_prune["healing"]
     assert entry["held_out"][0]["after"] < entry["held_out"][0]["before"]
     assert describe(model) == before
     assert all(torch.equal(buffer, statistics[name]) for name, buffer in model.named_buffers())
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "mixtral", "nemotron_h", "qwen2_moe"])
-def test_other_families_heal(family):
-    teacher, gentle = families.build(family), dataclasses.replace(QUICK, learning_rate=3e-4)
+@BOTH_KINDS
+def test_other_families_heal(family, healing):
+    teacher, gentle = families.build(family), dataclasses.replace(healing, learning_rate=healing.learning_rate / 7)
     model = heal(apply_pruning(copy.deepcopy(teacher), ATOMS), teacher, few_tokens(200), gentle)
     assert model.config.hf_prune["healing"][0]["strength"] > 0
 
@@ -105,7 +114,7 @@ def test_the_recorded_kl_is_that_of_the_merged_model_and_near_the_true_one():
     assert recorded == pytest.approx(reference.compare(model).kl, rel=0.1)
 
 
-def test_a_teacher_holds_no_model_and_a_name_gives_the_same_result(tmp_path):
+def test_a_teacher_of_adapters_holds_no_model_and_a_name_gives_the_same_result(tmp_path):
     original = tiny.build("granitemoe")
     original.save_pretrained(tmp_path)
     teacher, alive = Teacher(original, few_tokens(40), QUICK), weakref.ref(original)
@@ -117,11 +126,12 @@ def test_a_teacher_holds_no_model_and_a_name_gives_the_same_result(tmp_path):
 
 
 @pytest.mark.parametrize("learning_rate", [1.0, 1e30])
-def test_a_run_that_does_harm_is_left_out(learning_rate):
+@BOTH_KINDS
+def test_a_run_that_does_harm_is_left_out(learning_rate, healing):
     model = apply_pruning(tiny.build("granitemoe"), ATOMS)
     state = tiny.snapshot(model)
     with pytest.warns(UserWarning, match="left out"):
-        heal(model, tiny.build("granitemoe"), few_tokens(40), dataclasses.replace(QUICK, learning_rate=learning_rate))
+        heal(model, tiny.build("granitemoe"), few_tokens(40), dataclasses.replace(healing, learning_rate=learning_rate))
     assert tiny.same_state(model, state)
 
 
@@ -142,8 +152,9 @@ def test_one_worse_domain_is_enough_to_leave_it_out(monkeypatch):
         assert tiny.same_state(heal(model, teacher), state)
 
 
-def test_ctrl_c_leaves_the_model_as_it_was(monkeypatch):
-    model, steps, step = apply_pruning(tiny.build("laguna"), ATOMS), [], distilling._Distiller.compute_loss
+@BOTH_KINDS
+def test_ctrl_c_leaves_the_model_as_it_was(monkeypatch, healing):
+    model, steps, step = apply_pruning(tiny.build("laguna", dtype=torch.bfloat16), ATOMS), [], Teacher.losses
     before, state = describe(model), tiny.snapshot(model)
 
     def interrupted(*args, **kwargs):
@@ -152,16 +163,16 @@ def test_ctrl_c_leaves_the_model_as_it_was(monkeypatch):
             raise KeyboardInterrupt
         return step(*args, **kwargs)
 
-    monkeypatch.setattr(distilling._Distiller, "compute_loss", interrupted)
+    monkeypatch.setattr(Teacher, "losses", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        heal(model, tiny.build("laguna"), few_tokens(60), QUICK)
+        heal(model, tiny.build("laguna"), few_tokens(60), healing)
     assert describe(model) == before and tiny.same_state(model, state)
 
 
 def test_a_failure_inside_peft_leaves_the_model_as_it_was(monkeypatch):
-    model, inject = apply_pruning(tiny.build("laguna"), ATOMS), distilling.get_peft_model
+    model, inject = apply_pruning(tiny.build("laguna"), ATOMS), peft.get_peft_model
     before = describe(model)
-    monkeypatch.setattr(distilling, "get_peft_model", lambda *args: inject(*args) and int("half way"))
+    monkeypatch.setattr(peft, "get_peft_model", lambda *args: inject(*args) and int("half way"))
     with pytest.raises(PruningError, match="peft cannot adapt"):
         heal(model, tiny.build("laguna"), few_tokens(8), QUICK)
     assert describe(model) == before
@@ -187,9 +198,64 @@ def test_refusals_name_the_cause():
         ((model, teacher, calibrate(teacher, FisherConfig(sparsity=0.5), ids)), "Statistics are not enough"),
         ((model, Teacher(teacher, ids), ids), "has its data"),
         ((model, tiny.build("llama", vocab_size=300), ids), "pruned copy"),
-        ((model, teacher.model, ids), "gives none"),
+        ((model, teacher.model, ids), "pruned copy"),
+        ((model, tiny.build("llama", num_hidden_layers=3), ids), "pruned copy"),
     ):
         with pytest.raises(PruningError, match=message):
             heal(*arguments)
-    with pytest.raises(PruningError, match="rank"):
-        HealConfig(rank=0)
+    for name, value in (("rank", 0), ("minutes", 0), ("minutes", "long"), ("epochs", 0.5)):
+        with pytest.raises(PruningError, match=name):
+            HealConfig(**{name: value})
+
+
+def test_all_weights_are_trained_where_they_fit_and_else_adapters(monkeypatch):
+    def healed():
+        model = apply_pruning(tiny.build("llama"), MagnitudeConfig(sparsity=0.5))
+        state = tiny.snapshot(model)
+        heal(model, tiny.build("llama"), few_tokens(100), HealConfig(batch_size=8))
+        changed = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, state[name])}
+        assert "model.embed_tokens.weight" not in changed
+        return model.config.hf_prune["healing"][0]["trained"], "model.norm.weight" in changed
+
+    assert healed() == ("all kept weights", True)
+    monkeypatch.setattr(live_teacher, "free_bytes", lambda device: 1000)
+    assert healed() == ("adapters of rank 16", False)
+
+
+@BOTH_KINDS
+def test_an_embedders_vectors_come_nearer_to_the_originals(healing, tmp_path):
+    model = embedders.build(tmp_path)
+    texts = [f"{first} {second}" for first, second in itertools.permutations(embedders.SENTENCES[:9], 2)]
+    original, teacher = (
+        model.encode(embedders.SENTENCES[9:]),
+        Teacher(model, texts, dataclasses.replace(healing, epochs=4)),
+    )
+    apply_pruning(model, MagnitudeConfig(sparsity=0.5, structure="unit"))
+    before = ((model.encode(embedders.SENTENCES[9:]) - original) ** 2).sum()
+    assert heal(model, teacher) is model
+    assert ((model.encode(embedders.SENTENCES[9:]) - original) ** 2).sum() < 0.8 * before
+
+
+@pytest.mark.parametrize(
+    ("config", "passes"), [({"minutes": 1}, 6), ({"minutes": 2}, 12), ({"minutes": 2, "epochs": 3}, 3)]
+)
+def test_training_ends_with_the_minutes_or_the_epochs(config, passes, monkeypatch):
+    clock = itertools.count(step=10)  # each step takes ten seconds, and is one pass
+    monkeypatch.setattr(distilling, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    model = apply_pruning(tiny.build("llama"), MagnitudeConfig(sparsity=0.5))
+    heal(model, tiny.build("llama"), few_tokens(12), HealConfig(**config))
+    assert model.config.hf_prune["healing"][0]["samples"] == 8 * passes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_varied_inputs_are_new_and_still_valid(seed):
+    torch.manual_seed(seed)
+    images = torch.rand(4, 3, 8, 12)
+    varied = augmenting.varied_images(Batch({"pixel_values": images}, [0, 1, 2, 3])).inputs["pixel_values"]
+    assert varied.shape == images.shape and not torch.allclose(varied, images)
+    assert images.min() <= varied.min() and varied.max() <= images.max()
+    ids = torch.cat([torch.ones(8, 1, dtype=torch.int64), tiny.token_ids()], dim=1)
+    varied = augmenting.varied_tokens(Batch({"input_ids": ids}, list(range(8))), torch.arange(4, 260)).inputs[
+        "input_ids"
+    ]
+    assert (varied[:, 0] == 1).all() and (varied[:, 1:] >= 4).all() and 0 < (varied != ids).float().mean() < 0.3

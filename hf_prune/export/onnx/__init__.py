@@ -28,7 +28,9 @@ def export(name: str, folder: Path, quantize: str | None, check_data: object) ->
         from . import writing
         from .int8 import Scales
     except ImportError as error:
-        raise PruningError(f"ONNX needs more packages: pip install 'hf_prune[onnx]' ({error})") from error
+        raise PruningError(
+            f'ONNX needs hf_prune\'s "onnx" extra: pip install ".[onnx]" in its folder. {error}'
+        ) from error
     model = with_pipeline(load_model(name, dtype=torch.float32, attn_implementation="eager"))
     _check_model(model, quantize)
     embedder = embedder_of(model)  # its own tokenizer cuts text at its max_seq_length
