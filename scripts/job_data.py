@@ -1,7 +1,7 @@
-"""Lay out folders of images and of synthetic speech, as a user would, for the benchmarks of ViT and Whisper.
+"""Lay out a file of sentences, and folders of images and synthetic speech, as a user would have them, for benchmarks.
 
-Reads imagenet_sample, stsb and wikitext2 from --data. The speech needs `pip install piper-tts`, which hf_prune does not
-depend on. Piper adds noise of its own, so two runs say the same sentences in slightly different ways.
+Reads c4, imagenet_sample, stsb and wikitext2 from --data. The speech needs `pip install piper-tts`, which hf_prune does
+not depend on. Piper adds noise of its own, so two runs say the same sentences in slightly different ways.
 """
 
 import argparse
@@ -40,6 +40,26 @@ def write_images(data: Path, output: Path) -> None:
             folder = output / split / (name if uses[name] == 1 else str(row["label"]))
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{number:04}.jpg").write_bytes(row["image"]["bytes"])
+
+
+def split_sentences(texts: list[str]) -> list[str]:
+    joined = re.sub(r" (?=[,.]|'s)", "", "\n".join(texts))
+    return re.split(r"(?<=[.?!])\s+|\n", joined)
+
+
+def write_sentences(data: Path, file: Path) -> None:
+    """One on each line, from the web, Wikipedia and STS-B's train split. None is in STS-B's validation split."""
+    train, validation = (
+        [text for column in ("sentence1", "sentence2") for text in read(data, "stsb", split)[column].to_pylist()]
+        for split in ("train", "validation")
+    )
+    documents = (
+        read(data, "c4", "train")["text"].to_pylist() + read(data, "wikitext2", "validation")["text"].to_pylist()
+    )
+    distinct = {text.strip() for text in split_sentences(documents) + train if len(text.split()) > 3}
+    lines = sorted(distinct - set(map(str.strip, validation)))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("\n".join(random.Random(0).sample(lines, len(lines))), encoding="utf-8")
 
 
 def sentences(data: Path, split: str, taken: set[str]) -> Iterator[str]:
@@ -81,8 +101,9 @@ def write_speech(data: Path, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="holds NAME/SPLIT.parquet")
-    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="gets images/ and speech/")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="gets all three")
     args = parser.parse_args()
+    write_sentences(args.data, args.output / "sentences.txt")
     write_images(args.data, args.output / "images")
     write_speech(args.data, args.output / "speech")
 

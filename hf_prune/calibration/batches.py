@@ -6,10 +6,12 @@ none depends on the batch size.
 
 import contextlib
 import itertools
+import math
 import random
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,11 +33,13 @@ from ..support.trimmed import trimming_digest
 _BATCH_TOKENS = 1024
 _BATCH_SAMPLES = 8
 _MAX_INPUTS = 100_000
+_FEWEST_IN_TIME = 8
 _MEDIA_INPUTS = {"pixel_values", "input_features", "input_values"}
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 #: The key for the one positional input of a plain module.
 _POSITIONAL = ""
 Inputs = dict[str, Any]
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Sampling:
     length: int
     batch_size: int | None
     seed: int
+    #: Drawing ends early after so long. It is slow where a model must transcribe each clip.
+    seconds: float = math.inf
 
 
 @dataclass
@@ -119,7 +125,17 @@ def load_batches(model: PreTrainedModel, sampling: Sampling, data: Any, tokenize
         data = [data]
     encoder = Encoder(model, tokenizer, sampling.length)
     samples = draw_samples(encoder, data, sampling.samples, sampling.seed, pack=is_causal_lm(model))
-    return make_batches(model, samples, sampling.batch_size)
+    return make_batches(model, for_at_most(sampling.seconds, samples), sampling.batch_size)
+
+
+def for_at_most(seconds: float, items: Iterable[_Item]) -> Iterator[_Item]:
+    """The first few items, and then as many as are made and used in that time, which counts from the first."""
+    deadline = math.inf
+    for count, item in enumerate(items, start=1):
+        deadline = min(deadline, time.monotonic() + seconds)
+        yield item
+        if count >= _FEWEST_IN_TIME and time.monotonic() > deadline:
+            return
 
 
 def describe_batches(batches: list[Batch], data: object) -> JsonObject:

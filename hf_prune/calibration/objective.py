@@ -135,10 +135,18 @@ def prediction(
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
     if isinstance(outputs, Mapping) and len(towers := [outputs[key] for key in _TOWERS if key in outputs]) > 1:
         return torch.stack(towers, dim=1), False  # their similarities would depend on the rest of the batch
+    if isinstance(outputs, Mapping) and "end_logits" in outputs:
+        logits = torch.stack([outputs["start_logits"], outputs["end_logits"]], dim=1)
     if logits is None:
         output = _first_tensor(outputs)
         return _as_embeddings(output) if isinstance(model, PreTrainedModel) and output.ndim == 3 else output, False
-    return logits if is_generative(model) else logits / temperature, logits.shape[-1] > 1
+    if is_generative(model):
+        return logits, logits.shape[-1] > 1
+    config = getattr(model, "config", None)
+    if logits.ndim == 4 and logits.shape[1] == getattr(config, "num_labels", None):  # a class for each pixel
+        logits = logits.movedim(1, -1)
+    is_one_choice = getattr(config, "problem_type", None) not in ("multi_label_classification", "regression")
+    return logits / temperature, is_one_choice and logits.shape[-1] > 1
 
 
 def _as_embeddings(hidden: Tensor) -> Tensor:

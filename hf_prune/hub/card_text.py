@@ -151,7 +151,7 @@ def _steps(record: Record) -> Iterator[str]:
             if healing["step"] == step and healing["strength"]:
                 names = ", ".join(domain["name"] for domain in healing["held_out"])
                 yield f"Then it was healed on {markdown_text(names)}, with these settings:"
-                yield _settings(healing["config"])
+                yield _settings({key: value for key, value in healing["config"].items() if value is not None})
 
 
 def _settings(values: Mapping[str, object]) -> str:

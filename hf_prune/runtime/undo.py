@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -17,6 +18,7 @@ from .zeros import keep_zeros, keepers_of
 
 #: An undo holds the old tensors beside the new ones, and cutting needs some room of its own.
 _ROOM = 1.25
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class _Snapshot:
@@ -112,7 +114,13 @@ def _has_room_for(tensors: Sequence[Tensor]) -> bool:
 def free_bytes(device: torch.device) -> int:
     """The CPU's memory serves for a device that reports none of its own, as Apple's does."""
     backend = torch.get_device_module(device)
-    return backend.mem_get_info(device)[0] if hasattr(backend, "mem_get_info") else psutil.virtual_memory().available
+    if hasattr(backend, "mem_get_info"):
+        return backend.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            free = min(free, int(Path(file).read_bytes()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def _refuse(*_: object) -> NoReturn:

@@ -37,7 +37,7 @@ def distil(model: PreTrainedModel, student: Student, teacher: Teacher, config: H
     most_samples = config.most_epochs * sum(len(batch.indices) for batch in teacher.training)
     start, work, progress = time.monotonic(), Work(), 0.0
     recent: collections.deque[Tensor] = collections.deque(maxlen=_RECENT)
-    with keeping_random_state(), torch.inference_mode(False):
+    with keeping_random_state():
         torch.manual_seed(config.seed)
         with student.learning() as trained, torch.enable_grad():
             groups = [{"params": [parameter], "factor": factor} for parameter, factor in trained.items()]

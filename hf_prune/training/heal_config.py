@@ -21,7 +21,7 @@ class HealConfig(Settings):
         samples: How many chunks of text, images or clips to draw. A few of each source are held out. Default: 256,
             or more for many `minutes`.
         length: Tokens in each chunk.
-        batch_size: Samples in each step. Default: about 512 tokens, 8 images or 2 clips.
+        batch_size: Samples in each step. Default: about 512 tokens, 4 images or one clip.
         epochs: Passes over the samples. Default: one, or as many as fit in `minutes`.
         rank: Train LoRA adapters of this rank. Default: all kept weights where they fit in memory, else rank 16.
         learning_rate: The peak, for weights with a deviation of 0.02. Each layer's is scaled to its own. Default:

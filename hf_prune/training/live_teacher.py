@@ -14,14 +14,8 @@ from ..calibration.objective import prediction
 from ..kernels.matmul import has_fast_bfloat16
 from ..offloading.borrowing import was_offloaded
 from ..runtime.running import input_device, measuring
-from ..runtime.undo import free_bytes
 from ..support.errors import PruningError
 from .students import AllWeights
-
-#: The teacher's copy, and the student's weights, gradients and two moments, all in float32.
-_BYTES_A_PARAMETER = 20
-#: The rest of the free memory is left for activations.
-_MEMORY_SHARE = 0.5
 
 
 class LiveTeacher:
@@ -33,10 +27,7 @@ class LiveTeacher:
     @staticmethod
     def fits(model: PreTrainedModel) -> bool:
         """Whether there is memory to keep a copy of the model, and to train all the weights of another."""
-        if not AllWeights.suits(model) or any(map(was_offloaded, model.modules())):
-            return False
-        needed = _BYTES_A_PARAMETER * sum(parameter.numel() for parameter in model.parameters())
-        return needed < _MEMORY_SHARE * free_bytes(input_device(model))
+        return AllWeights.suits(model, further_copies=1) and not any(map(was_offloaded, model.modules()))
 
     def losses(self, student: PreTrainedModel, batch: Batch) -> list[Tensor]:
         """How far the student's prediction is from the teacher's and, if they have blocks, its hidden states."""

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.matmul import is_plain
+from ..runtime.running import input_device
 from ..runtime.sparse import SparseLinear
-from ..runtime.undo import trial
+from ..runtime.undo import free_bytes, trial
 from ..structures import layers
 from ..structures.weights import inner_layers
 from ..support import internals
@@ -26,6 +27,8 @@ _ADAPTER = "default"
 _DEVIATION = 0.02
 #: A step moves a layer's output by the sum over all its inputs, so wider models take smaller steps.
 _RATE_TIMES_WIDTH, _USUAL_WIDTH = 0.03, 768
+#: Weights, gradients and two moments. They may take half of the free memory, and activations the rest.
+_COPIES_TO_TRAIN, _MEMORY_SHARE = 4, 0.5
 #: The parameters to train, each with the factor on its learning rate.
 Trained = dict[nn.Parameter, float]
 
@@ -54,6 +57,17 @@ def _merged(old: Tensor, update: Tensor, strength: float) -> Tensor:
     return torch.add(old.detach(), update, alpha=strength).to(old.dtype)
 
 
+@contextlib.contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+
 class AllWeights:
     """Every parameter but the embeddings, trained in float32. Zeros stay."""
 
@@ -69,14 +83,17 @@ class AllWeights:
         self._updates: dict[nn.Parameter, Tensor] = {}
 
     @staticmethod
-    def suits(model: nn.Module) -> bool:
-        """Quantised weights cannot be trained."""
-        return not getattr(model, "is_quantized", False) and all(map(is_plain, model.parameters()))
+    def suits(model: nn.Module, further_copies: int = 0) -> bool:
+        """Whether its weights are plain ones, and its device has room to train them and hold so many copies more."""
+        if getattr(model, "is_quantized", False) or not all(map(is_plain, model.parameters())):
+            return False
+        values = (_COPIES_TO_TRAIN + further_copies) * sum(parameter.numel() for parameter in model.parameters())
+        return values * torch.float32.itemsize < _MEMORY_SHARE * free_bytes(input_device(model))
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[Trained]:
         old = {parameter: parameter.data for parameter in self.parameters}
-        with trial(self.model):
+        with _gradients_set_aside(self.model), trial(self.model):
             for parameter in self.parameters:
                 parameter.data = parameter.data.clone()
             nn.Module.to(self.model, torch.promote_types(self.model.dtype, torch.float32))

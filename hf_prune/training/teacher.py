@@ -17,6 +17,7 @@ from ..calibration.batches import (
     Batch,
     Inputs,
     Sampling,
+    for_at_most,
     is_generative,
     load_batches,
     make_batches,
@@ -45,9 +46,9 @@ _EPSILON = 1e-5
 _HELD_OUT, _FEWEST, _MOST = 1 / 16, 4, 32
 #: Of short texts it may hold out more, up to so many tokens.
 _MOST_TOKENS = 4096
-_STEP_TOKENS, _STEP_IMAGES, _STEP_CLIPS = 512, 8, 2
-#: A teacher that cannot be kept answers in advance, for at most this share of the minutes.
-_ANSWERING_SHARE = 0.25
+_STEP_TOKENS, _STEP_IMAGES, _STEP_CLIPS = 512, 4, 1
+#: Reading the data, and what the teacher must do in advance, each take at most this share of the minutes.
+_PREPARING_SHARE = 0.25
 
 
 class Teacher:
@@ -64,6 +65,7 @@ class Teacher:
         cache: Where the predictions wait: a folder, True for the default one, or False for none that lasts.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: PreTrainedModel,
@@ -89,13 +91,12 @@ class Teacher:
         self._cache, self._key = Cache(cache), model_key(model)
         held_out = [batch for _, domain in self.held_out for batch in domain]
         with torch.no_grad(), measuring(model):
-            add_decoder_inputs(model, [*held_out, *self.training])
+            add_decoder_inputs(model, held_out)
             check_loss(model, self.training)
             is_live = self.config.rank is None and LiveTeacher.fits(model)
             self.live = LiveTeacher(model, held_out[0].only(held_out[0].indices[:1])) if is_live else None
             self.gives_logits = "log_p" in [self._answer(model, batch) for batch in held_out][-1]
-            if not is_live:
-                self._answer_in_advance(model, start + _ANSWERING_SHARE * self.config.seconds)
+            self._prepare_training(model)
         self._ordinary_ids = _ordinary_ids(model, self.training) if is_live else None
         #: How much of the config's minutes is spent.
         self.seconds = time.monotonic() - start
@@ -103,12 +104,15 @@ class Teacher:
     def _answer(self, model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
         return self._predictions(batch, functools.partial(_predict, model, batch))
 
-    def _answer_in_advance(self, model: PreTrainedModel, deadline: float) -> None:
-        for count, batch in enumerate(logging.tqdm(self.training, desc="Running the teacher"), start=1):
-            self._answer(model, batch)
-            if time.monotonic() > deadline:
-                del self.training[count:]
-                return
+    def _prepare_training(self, model: PreTrainedModel) -> None:
+        """Batches that there is no time for are dropped."""
+        batches = self.training if self.live else logging.tqdm(self.training, desc="Running the teacher")
+        self.training = []
+        for batch in for_at_most(_PREPARING_SHARE * self.config.seconds, batches):
+            add_decoder_inputs(model, [batch])
+            if not self.live:
+                self._answer(model, batch)
+            self.training.append(batch)
 
     def _split(self, model: PreTrainedModel, data: object, tokenizer: PreTrainedTokenizerBase | None) -> None:
         rng, training = random.Random(self.config.seed), []
@@ -178,7 +182,8 @@ def _domains(
     total, count = sum(source.weight for source in sources), config.samples_to_draw(needs_media(model))
     for source in sources:
         samples = max(round(count * source.weight / total), 2)
-        draw = Sampling(samples, config.length, batch_size=1, seed=config.seed + 1)  # other text than calibration's
+        seconds = _PREPARING_SHARE * config.seconds * source.weight / total
+        draw = Sampling(samples, config.length, 1, config.seed + 1, seconds)  # other text than calibration's
         batches = load_batches(model, draw, data if source.data is data else source, tokenizer)
         yield name_data(source)[0]["name"], [batch.inputs for batch in batches]
 

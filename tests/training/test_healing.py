@@ -9,6 +9,7 @@ import weakref
 import peft
 import pytest
 import torch
+import transformers
 
 from hf_prune import (
     FisherConfig,
@@ -25,10 +26,10 @@ from hf_prune import (
     load_on_disk,
     pruning_report,
 )
-from hf_prune.calibration.batches import Batch
+from hf_prune.calibration.batches import Batch, for_at_most
 from hf_prune.evaluation import Reference
 from hf_prune.runtime.running import measuring
-from hf_prune.training import augmenting, distilling, live_teacher
+from hf_prune.training import augmenting, distilling, students
 from tests import embedders, families, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_prune.CoverageWarning")
@@ -218,7 +219,7 @@ def test_all_weights_are_trained_where_they_fit_and_else_adapters(monkeypatch):
         return model.config.hf_prune["healing"][0]["trained"], "model.norm.weight" in changed
 
     assert healed() == ("all kept weights", True)
-    monkeypatch.setattr(live_teacher, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(students, "free_bytes", lambda device: 1000)
     assert healed() == ("adapters of rank 16", False)
 
 
@@ -259,3 +260,42 @@ def test_varied_inputs_are_new_and_still_valid(seed):
         "input_ids"
     ]
     assert (varied[:, 0] == 1).all() and (varied[:, 1:] >= 4).all() and 0 < (varied != ids).float().mean() < 0.3
+
+
+def test_slow_preparation_ends_with_a_few_samples():
+    assert list(for_at_most(-1, range(100))) == list(range(8)) and len(list(for_at_most(60, range(100)))) == 100
+    model = tiny.build("whisper")
+    teacher = Teacher(model, [{"input_features": torch.randn(100, 8, 20)}], HealConfig(minutes=1e-9))
+    assert len(teacher.training) == 8 and all("decoder_input_ids" in batch.inputs for batch in teacher.training)
+
+
+@pytest.mark.parametrize(
+    ("auto", "settings", "bias", "change"),
+    [
+        ("QuestionAnswering", {}, "qa_outputs.weight", torch.stack([torch.zeros(32), torch.arange(32.0)])),
+        ("SequenceClassification", {"problem_type": "multi_label_classification"}, "classifier.bias", torch.ones(2)),
+    ],
+)
+def test_the_check_sees_the_ends_of_answers_and_each_of_several_labels(auto, settings, bias, change):
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(tiny.build("bert", **settings).config).eval()
+    teacher = Teacher(model, tiny.token_ids())
+    model.get_parameter(bias).data += change
+    assert teacher.divergence(model, teacher.held_out[0][1]) > 0.1
+
+
+def test_gradients_from_earlier_training_stay():
+    model = apply_pruning(tiny.build("llama", dtype=torch.bfloat16), MagnitudeConfig(sparsity=0.5))
+    model(few_tokens(2)).logits.sum().backward()
+    gradients = [parameter.grad.clone() for parameter in model.parameters()]
+    heal(model, tiny.build("llama", dtype=torch.bfloat16), few_tokens(40), ALL_WEIGHTS)
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], gradients, rtol=0, atol=0)
+
+
+@BOTH_KINDS
+def test_inference_mode_matters_only_if_weights_were_made_in_it(healing):
+    config = MagnitudeConfig(sparsity=0.5, structure="unit")
+    teacher, outside, inside = tiny.build("llama"), apply_pruning(tiny.build("llama"), config), tiny.build("llama")
+    with torch.inference_mode():
+        assert heal(outside, teacher, few_tokens(100), healing).config.hf_prune["healing"][0]["strength"]
+        with pytest.raises(PruningError, match="inference_mode"):
+            heal(apply_pruning(inside, config), teacher, few_tokens(8), healing)
