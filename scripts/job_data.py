@@ -1,4 +1,4 @@
-"""Lay out a file of sentences, and folders of images and synthetic speech, as a user would have them, for benchmarks.
+"""Lay out files of sentences, and folders of images and synthetic speech, as a user would have them, for benchmarks.
 
 Reads c4, imagenet_sample, stsb and wikitext2 from --data. The speech needs `pip install piper-tts`, which hf_prune does
 not depend on. Piper adds noise of its own, so two runs say the same sentences in slightly different ways.
@@ -62,6 +62,13 @@ def write_sentences(data: Path, file: Path) -> None:
     file.write_text("\n".join(random.Random(0).sample(lines, len(lines))), encoding="utf-8")
 
 
+def write_wikipedia(data: Path, file: Path) -> None:
+    """Sentences with many names, for a tagger. WikiText's marks around hyphens and in numbers are taken out."""
+    rows = [text for split in ("validation", "test") for text in read(data, "wikitext2", split)["text"].to_pylist()]
+    paragraphs = [re.sub(r" @(.)@ ", r"\1", text) for text in rows if not text.startswith(" =")]
+    file.write_text("\n".join(filter(None, map(str.strip, split_sentences(paragraphs)))), encoding="utf-8")
+
+
 def sentences(data: Path, split: str, taken: set[str]) -> Iterator[str]:
     """From STS-B and from Wikipedia in turns, without those that were `taken` before."""
     articles = " ".join(read(data, "wikitext2", WIKITEXT_SPLITS[split])["text"].to_pylist())
@@ -101,9 +108,10 @@ def write_speech(data: Path, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="holds NAME/SPLIT.parquet")
-    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="gets all three")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="gets them all")
     args = parser.parse_args()
     write_sentences(args.data, args.output / "sentences.txt")
+    write_wikipedia(args.data, args.output / "wikipedia.txt")
     write_images(args.data, args.output / "images")
     write_speech(args.data, args.output / "speech")
 

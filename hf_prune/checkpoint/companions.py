@@ -53,7 +53,7 @@ def files_in(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in matches if file.is_file()}
 
 
-def companions_of(model: PreTrainedModel, with_processor: bool) -> dict[str, Path]:
+def companions_of(model: PreTrainedModel, with_processor: bool, with_pipeline: bool = True) -> dict[str, Path]:
     """The companions in the folder or repository that the model was loaded from. Those on the Hub are downloaded."""
     origin = model.config.name_or_path
     with_processor &= TRIMMED_TOKENIZER.get(model) is None  # those files hold the old vocabulary
@@ -63,7 +63,7 @@ def companions_of(model: PreTrainedModel, with_processor: bool) -> dict[str, Pat
         return {}
     files = files_in(folder, patterns)
     saved_as = json.loads((folder / "config.json").read_bytes()).get("architectures") or ()
-    if model.base_model is model or type(model).__name__ in saved_as:  # the modules do not fit a new head
+    if with_pipeline and (model.base_model is model or type(model).__name__ in saved_as):  # they fit no new head
         _local_copy(origin, _module_patterns(folder))
         files |= pipeline_files(folder)
     return files

@@ -29,7 +29,7 @@ from .processors import (
     resolve_tokenizer,
     takes,
 )
-from .rows import caption_of, chat_of, clean_text, row_text
+from .rows import caption_of, clean_text, row_text
 from .sources import TextSource
 from .transcripts import Transcripts, transcribes
 
@@ -158,7 +158,8 @@ class Encoder:
         texts = [clean_text(text).strip() for text in pair or [row_text(row, source, self.tokenizer)]]
         if self.embedder and not pair:
             return _tensors(self.embedder.encode(texts[0], self.length))
-        has_bos = chat_of(row) and self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token)
+        bos = self.tokenizer.chat_template and self.tokenizer.bos_token  # a chat's template may have written it
+        has_bos = bos and texts[0].startswith(bos)
         options = {"truncation": True, "max_length": self.length, "add_special_tokens": not has_bos}
         encoded = self.tokenizer(*texts, return_tensors="pt", **options)
         return {key: value for key, value in encoded.items() if key != "token_type_ids" or takes(self.model, key)}

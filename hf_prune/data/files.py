@@ -15,7 +15,7 @@ _DOCUMENTS = (".md", ".rst", ".py")
 #: Of two files for one split, that of the earlier ending counts.
 _ENDINGS = (".parquet", *JSON_ENDINGS, *SEPARATORS, *CONLL_ENDINGS, ".txt", *_DOCUMENTS)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "changelog", "citation", "dataset_info", "dataset_infos")
-HELD_OUT = ("test", "validation", "valid", "val", "dev")
+HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 SPLITS = ("train", *HELD_OUT)
 #: The folders of the local copies that are not named as their Hub data set is.
 _FOLDERS = {"wikitext": "wikitext2", "ai2_arc": "arc_easy"}

@@ -1,6 +1,7 @@
 """Folders of images or audio, laid out as `datasets` describes: the split, class and text of each file."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,22 +12,37 @@ from .formats import Row, decode
 from .media import is_media_path, medium_of_file
 
 
-def file_splits(files: Sequence[Path], folder: Path) -> dict[Path, str]:
-    """The split of each file that is in a split's subfolder. A lone `train` among other subfolders is a class."""
-    parts = {file: file.parent.relative_to(folder).parts for file in files}
+def file_splits(files: Sequence[Path], folder: Path, wanted: str | None) -> dict[Path, str]:
+    """The split of each file that is in a split's subfolder. A lone `train` among other subfolders is a class.
+
+    The `wanted` split may have any name.
+    """
+    parts, known = {file: file.parent.relative_to(folder).parts for file in files}, {*SPLITS, wanted}
     for depth in range(max(map(len, parts.values()))):
-        names = {file: plain(own[depth]) for file, own in parts.items() if len(own) > depth}
+        names = {file: own[depth] for file, own in parts.items() if len(own) > depth}
         subfolders = set(names.values())
-        if subfolders <= set(SPLITS) or len(subfolders & set(SPLITS)) > 1:
-            return {file: name for file, name in names.items() if name in SPLITS}
+        splits = {name: name if name == wanted else plain(name) for name in subfolders}
+        mentioned = {name: name if name == wanted else _split_in(name) for name in subfolders}
+        if len(set(mentioned.values()) & known) == len(subfolders) > 1:
+            splits = mentioned
+        if set(splits.values()) <= known or len(set(splits.values()) & known) > 1:
+            return {file: splits[name] for file, name in names.items() if splits[name] in known}
         if len(subfolders) > 1:
             break
     return {}
 
 
+def _split_in(name: str) -> str:
+    """As in `seg_train` or `Testing`. Empty if the name mentions no split."""
+    words = (re.sub("(ing|uation)$", "", word) for word in re.findall("[a-z]+", name.lower()))
+    return next((word for word in words if word in SPLITS), "")
+
+
 def file_rows(files: Sequence[Path], folder: Path, splits: Mapping[Path, str]) -> Iterator[Row]:
     """A row for each file. Its subfolder is its `label`, and a .txt file of the same name its `text`."""
     classes = {file: file.parent.name for file in files if file.parent != folder}
+    if all(splits.get(file) in (name, _split_in(name)) for file, name in classes.items()):
+        classes = {}  # the files lie in their splits' own folders
     classes = {file: name for file, name in classes.items() if plain(name) != splits.get(file)}
     has_classes = len(set(classes.values())) > 1
     for file in files:

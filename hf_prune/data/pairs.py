@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from .columns import by_plain_name
 
-_ANSWERS = ("context", "passage", "document", "sentence", "answer", "positive", "response", "text")
+_ANSWERS = ("context", "passage", "document", "sentence", "answer", "positive", "response")
 #: The usual names of a pair's columns. The first that a row has counts.
 _PAIRS = (
     *(("text", "text_pair"), ("premise", "hypothesis"), ("anchor", "positive"), ("sentence_a", "sentence_b")),

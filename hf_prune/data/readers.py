@@ -24,7 +24,6 @@ from .conll import conll_rows, looks_like_conll
 from .files import (
     COMPRESSIONS,
     CONLL_ENDINGS,
-    HELD_OUT,
     JSON_ENDINGS,
     SEPARATORS,
     SPLITS,
@@ -110,7 +109,7 @@ def _read_media(path: Path, split: str | None, media: Collection[Medium], media_
     if not files:
         return None
     folder = path if path.is_dir() else path.parent
-    splits = file_splits(files, folder)
+    splits = file_splits(files, folder, split)
     stems = {file.with_suffix("") for file in files}  # a text or JSON file of the same name is about one file
     texts = [file for file in everything if is_data_file(file) and file.with_suffix("") not in stems]
     listings = [file for file in texts if not is_plain_text(file) and _lists_media(file)]
@@ -127,20 +126,22 @@ def _read_media(path: Path, split: str | None, media: Collection[Medium], media_
     commonest = statistics.mode(map(medium_of_file, files))  # clips may have a cover, and photographs a voice note
     rows += file_rows([file for file in unlisted if medium_of_file(file) is commonest], folder, splits)
     names = list(dict.fromkeys(str(row["split"]) for row in rows if "split" in row))
-    if split is not None and names:
+    if split is not None and (names or (split not in SPLITS and path.is_dir())):
         check_split(split, names, path)
         rows = [row for row in rows if row.get("split") == split]
     elif "train" in names:
-        rows = [row for row in rows if row.get("split") not in HELD_OUT]
+        rows = [row for row in rows if row.get("split") in ("train", None)]
     return Rows({key: value for key, value in row.items() if key != "split"} for row in rows)
 
 
 def _is_mainly_text(
     folder: Path, split: str | None, texts: list[Path], media: list[Path], splits: Mapping[Path, str]
 ) -> bool:
-    """Whether only texts make up the split or, with none, whether the texts have more rows than there are media."""
+    """Whether only texts make up the split or, if no split tells, whether they have more rows than there are media."""
     if split is not None:
-        return split in split_files(folder) and split not in splits.values()
+        has_texts = split in split_files(folder)
+        if has_texts or splits:
+            return has_texts and split not in splits.values()
     rows = itertools.chain.from_iterable(_read_rows(file) for file in texts if not is_about_the_data(file))
     return any(True for _ in itertools.islice(rows, len(media), None))
 
@@ -166,9 +167,9 @@ def _listed_rows(table: Path) -> Sequence[Row]:
 
 def _with_split(row: Row, of_table: str | None, of_files: Mapping[str, str]) -> Row:
     """A row's split is in its own column, in the name of its table, or in the folder of its file."""
-    own = plain(row.pop(by_plain_name(row).get("split", ""), ""))
+    own = plain(row.pop(by_plain_name(row).get("split", ""), "") or "")
     of_file = next((of_files.get(str(cell)) for medium in Medium for cell in media_in(row, medium)), None)
-    split = own if own in SPLITS else of_table or of_file
+    split = own or of_table or of_file
     return {**row, "split": split} if split else row
 
 

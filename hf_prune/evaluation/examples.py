@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.batches import Batch, Inputs, Sampling, is_model_input, load_batches
-from ..data.columns import TEXT_COLUMNS, by_plain_name, plain
+from ..data.columns import TEXT_COLUMNS, by_plain_name, find_column, plain
 from ..data.drawing import draw_rows
 from ..data.encoding import Encoder
 from ..data.labels import declared_names
@@ -87,7 +87,9 @@ def read_labelled(model: nn.Module, data: Any, columns: Sequence[str], labels_ar
     first = next(rest, None)
     if not isinstance(first, Mapping):
         raise PruningError("Labelled data must be rows or batches that are dicts, and hold at least one.")
-    label, rows = _label_column(first, columns), itertools.chain([first], rest)
+    names_transcript = source.column and "transcript" in columns
+    label = find_column(str(source.column), first, source.label) if names_transcript else _label_column(first, columns)
+    rows = itertools.chain([first], rest)
     examples = Examples(declared=declared_names(data, label))
     if not labels_are_lists and isinstance(_as_python(first[label]), list | tuple):
         for batch in rows:

@@ -17,22 +17,29 @@ Root = str | os.PathLike[str] | None
 def held_out(source: TextSource, root: Root, or_all: bool = False) -> TextSource:
     """The source with its own split, or else the first usual held-out one that it has. `root` holds local copies.
 
-    With `or_all`, one that has none is read as for calibration.
+    With `or_all`, one that has none, and no training split either, is read whole.
     """
     if source.is_built_in or not isinstance(source.data, str | os.PathLike | Mapping):
         return source
     errors = []
     for split in [source.split] if source.split else HELD_OUT:
         try:
-            candidate = located(dataclasses.replace(source, split=split), root)
-            open_tables(candidate, tuple(Medium))
+            return _with_split(source, split, root)
         except MissingSplitError as error:
             errors.append(error)
-        else:
-            return candidate
     if or_all and not source.split:
-        return located(source, root)
+        try:
+            _with_split(source, "train", root)
+        except MissingSplitError:
+            return located(source, root)
     raise errors[0]
+
+
+def _with_split(source: TextSource, split: str, root: Root) -> TextSource:
+    """It raises if the source has no such split."""
+    found = located(dataclasses.replace(source, split=split), root)
+    open_tables(found, tuple(Medium))
+    return found
 
 
 def open_labelled(source: TextSource, root: Root) -> Iterable[object]:

@@ -26,9 +26,9 @@ def mirror_lower(matrix: Tensor) -> Tensor:
 
 def damped_cholesky(covariance: Tensor, damping: float) -> Tensor:
     """The lower factors of a stack of matrices, after adding to their diagonals as much as they need."""
-    scale = covariance.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
+    scale = covariance.diagonal(dim1=-2, dim2=-1).abs().mean(-1, keepdim=True)  # rounding can make one negative
     scale = torch.where(scale > 0, scale, 1)
-    for attempt in (damping, *(10.0**power for power in range(-4, 2) if 10.0**power > damping)):
+    for attempt in (damping, *(10.0**power for power in range(-4, 4) if 10.0**power > damping)):
         damped = covariance.clone()
         damped.diagonal(dim1=-2, dim2=-1).add_(attempt * scale)
         factor, failures = torch.linalg.cholesky_ex(damped)

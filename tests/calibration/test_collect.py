@@ -80,7 +80,7 @@ def test_long_data_takes_few_passes_and_prunes_as_its_statistics_do(family, pass
     hook = model.model.layers[-1].input_layernorm.register_forward_hook(count)
     apply_pruning(model, dataclasses.replace(FISHER, calibration_batch_size=2), long_data)
     hook.remove()
-    assert 0 <= rows["forward"] - 24 * passes <= 3  # one batch finds the blocks, and one sample counts the FLOPs
+    assert 0 <= rows["forward"] - 24 * passes <= 4  # a batch finds the blocks; samples count FLOPs and predictions
     assert rows["backward"] == 8
     torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=1e-3, atol=1e-4)
 

@@ -43,10 +43,10 @@ def test_prune_equals_the_python_api_and_inspect_reads_it(command, tmp_path, cap
 
 
 def test_heal_equals_the_python_api_and_is_on_the_card(command, tmp_path):
-    assert main([*command, "--sparsity", "50%", "--heal", "length=16", "learning_rate=2e-3", "epochs=3"]) == 0
+    assert main([*command, "--sparsity", "50%", "--heal", "length=16", "learning_rate=2e-3", "epochs=3", "rank=8"]) == 0
     model = tiny.load("granitemoe", tmp_path / "model")
     apply_pruning(model, FisherConfig(sparsity=0.5, group_size=4), tmp_path / "text.txt")
-    heal(model, tmp_path / "model", tmp_path / "text.txt", HealConfig(length=16, learning_rate=2e-3, epochs=3))
+    heal(model, tmp_path / "model", tmp_path / "text.txt", HealConfig(length=16, learning_rate=2e-3, epochs=3, rank=8))
     assert tiny.same_state(tiny.load("granitemoe", tmp_path / "out"), model.state_dict())
     assert "healed by distillation" in (tmp_path / "out" / "README.md").read_text()
     assert str(tmp_path) not in (tmp_path / "out" / "config.json").read_text()
@@ -56,9 +56,8 @@ def test_a_template_says_how_to_read_every_text(command, tmp_path):
     rows = [{"prompt": f"Say {n}.", "completion": str(n)} for n in range(99)]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     texts = [f"--{option}={tmp_path / 'pairs.jsonl'}" for option in ("calibration", "eval-text")]
-    assert (
-        main([*command, *texts, "--sparsity=0.5", "--text-template={prompt} {completion}", "--heal", "length=16"]) == 0
-    )
+    healing = ["--heal", "length=16", "epochs=4", "learning_rate=1e-4"]
+    assert main([*command, *texts, "--sparsity=0.5", "--text-template={prompt} {completion}", *healing]) == 0
     card = (tmp_path / "out" / "README.md").read_text()
     assert "from pairs.jsonl" in card and "pairs.jsonl: **KL" in card and "distillation" in card
 

@@ -31,7 +31,7 @@ def read(model, data):
         {"sentence1": "Who?", "sentence2": "She.", "score": 1.0},
         {"Hypothesis": "She.", "Premise": "Who?", "label": 0},
         {"context": "She.", "question": "Who?", "answers": {"text": ["She"]}},
-        {"query": "Who?", "text": "She."},
+        {"query": "Who?", "passage": "She."},
         ("Who?", "She."),
     ],
 )

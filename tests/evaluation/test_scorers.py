@@ -300,3 +300,7 @@ def test_of_many_classes_the_most_harmed_are_named():
 def test_data_that_does_not_suit_the_model_is_refused(auto, settings, message):
     with pytest.raises(PruningError, match=message):
         Baseline(bert(auto), Evaluation(**settings, cache=False), word_tokenizer())
+
+
+def test_an_entity_ends_at_its_end_tag():
+    assert entities(["B-X", "E-X", "I-X", "E-X", "S-X", "E-X"]) == {("X", 0, 1), ("X", 2, 3), ("X", 4, 4), ("X", 5, 5)}

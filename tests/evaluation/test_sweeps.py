@@ -83,7 +83,7 @@ def test_amounts_go_from_the_least_pruned_to_the_most(name, given, in_order):
 def test_methods_with_their_default_amounts_share_the_largest_draw():
     model, short = tiny.build("granitemoe"), {**UNITS, "calibration_length": 8}
     configs = [HeaprConfig(**short), FisherConfig(**short)]
-    statistics = calibrate_for_all(model, configs, "python", tiny.tokenizer())(Cache())
+    statistics = calibrate_for_all(model, configs, "python", tiny.tokenizer())(Cache(), [])
     assert configs[0].calibration_samples < configs[1].calibration_samples == statistics.data["samples"]
 
 

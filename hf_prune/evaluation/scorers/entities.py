@@ -28,16 +28,18 @@ _WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 _OUTSIDE = "O"
 #: The prefixes of every usual scheme, as IOB2's.
 _PREFIXES = {"B": "B", "S": "B", "U": "B", "I": "I", "E": "I", "L": "I", "M": "I"}
+_ENDS = ("E", "L", "S", "U")
 
 
 def entities(tags: Iterable[str]) -> set[tuple[str, int, int]]:
     """Each one's type, first word and last word. As in CoNLL's scorer, an I- tag that continues nothing starts one."""
 
-    def as_iob(tag: str) -> str:
+    iob, has_ended = [], False
+    for tag in tags:
         prefix, kind = (tag[0], tag[2:]) if tag[:1] in _PREFIXES and tag[1:2] in ("", "-", "_") else ("I", tag)
-        return tag if tag == _OUTSIDE else f"{_PREFIXES[prefix]}-{kind}"
-
-    found = extra_module("nervaluate", "entities").collect_named_entities(list(map(as_iob, tags)))
+        iob.append(tag if tag == _OUTSIDE else f"{'B' if has_ended else _PREFIXES[prefix]}-{kind}")
+        has_ended = prefix in _ENDS
+    found = extra_module("nervaluate", "entities").collect_named_entities(iob)
     return {(entity["label"], entity["start"], entity["end"]) for entity in found}
 
 

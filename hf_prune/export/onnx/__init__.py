@@ -35,7 +35,7 @@ def export(name: str, folder: Path, quantize: str | None, check_data: object) ->
     _check_model(model, quantize)
     embedder = embedder_of(model)  # its own tokenizer cuts text at its max_seq_length
     processor = embedder.first.processor if embedder else load_processor(name)
-    companions = companions_of(model, with_processor=True)
+    companions = companions_of(model, with_processor=True, with_pipeline=False)  # the graph holds those modules
     tracing, made_up = samples.tracing_batches(model, processor), samples.made_up_batches(model, processor)
     given = [] if check_data is None else samples.batches_from(model, processor, check_data, like=tracing[0])
 
