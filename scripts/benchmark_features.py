@@ -66,7 +66,8 @@ def features(folder: Path) -> dict[str, float]:
     timed("save", model.save_pretrained, pruned)
     model = timed("load", load, pruned)
     timed("evaluate the pruned model", baseline.compare, model)
-    timed("heal, 2k tokens", hf_prune.heal, model, original, "python", hf_prune.HealConfig(samples=8))
+    healing = hf_prune.HealConfig(samples=8, rank=16)
+    timed("heal with adapters, 2k tokens", hf_prune.heal, model, original, "python", healing)
     timed("a training step, pruned", step, model)
     timed("a training step, original", step, load(original))
     text = ["--eval-text", "python:held-out", "--eval-samples", "2", "--no-speed", "--cache", folder / "cache"]

@@ -45,7 +45,9 @@ def main() -> None:
     chunks = evaluation_chunks(model, args.data)
     chunks |= {name: text_chunks(model, located(text, args.data), samples=args.unseen) for name, text in UNSEEN.items()}
     references, rows = {name: Reference(model, ids, Cache()) for name, ids in chunks.items()}, []
-    teacher = args.heal and Teacher(model, calibration_mix(args.data), HealConfig(samples=args.heal), cache=True)
+    teacher = args.heal and Teacher(
+        model, calibration_mix(args.data), HealConfig(samples=args.heal, rank=16), cache=True
+    )
     for method, sparsities in (run.split("=") for run in args.runs):
         for sparsity in map(float, sparsities.split(",")):
             model, start = AutoModelForCausalLM.from_pretrained(args.model), time.perf_counter()

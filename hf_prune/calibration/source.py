@@ -71,13 +71,13 @@ class FromData:
         return Trials(self.model, self.batches, self.sampling.seed, self.processes)
 
     def leave_out(self, batches: Sequence[Batch]) -> None:
-        """Do not calibrate on these samples, unless there are no others."""
+        """Do not calibrate on these samples, unless they are over a quarter of the data."""
         if not batches:
             return
         unwanted = {digest(batch.only([index]).inputs) for batch in batches for index in batch.indices}
         samples = {index: batch.only([index]).inputs for batch in self.batches for index in batch.indices}
         kept = [samples[index] for index in sorted(samples) if digest(samples[index]) not in unwanted]
-        if 0 < len(kept) < len(samples):
+        if 0.75 * len(samples) <= len(kept) < len(samples):
             self.batches = make_batches(self.model, kept, self.sampling.batch_size)
 
     def describe(self) -> JsonObject:
