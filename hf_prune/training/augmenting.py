@@ -17,7 +17,7 @@ _REPLACED = 0.15
 
 def varied_images(batch: Batch) -> Batch:
     """Each image cropped, perhaps mirrored, and blended with another. Other kinds of batch stay as they are."""
-    images = batch.inputs.get("pixel_values")
+    images = next(iter(batch.inputs.values()))
     if batch.inputs.keys() != {"pixel_values"} or images.ndim != 4 or not images.is_floating_point():
         return batch
     count = len(images)

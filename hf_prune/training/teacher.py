@@ -124,8 +124,8 @@ class Teacher:
             self.held_out.append((name, make_batches(model, samples[:count])))
             training += samples[count:]
         rng.shuffle(training)
-        samples = _STEP_CLIPS if reads_audio(model) else _STEP_IMAGES if needs_media(model) else None
-        self._step_samples = self.config.batch_size or samples
+        usual = _STEP_CLIPS if reads_audio(model) else _STEP_IMAGES if needs_media(model) else None
+        self._step_samples = self.config.batch_size or usual
         self.training = make_batches(model, training, self._step_samples, _STEP_TOKENS)
         rng.shuffle(self.training)
 
