@@ -2,6 +2,7 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before any import reads it: no test uses the network
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,13 @@ torch.set_num_threads(min(2, torch.get_num_threads()))
 def private_caches(tmp_path_factory):
     os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Hide all that exists so far from the collector. Going through transformers' objects takes about a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
