@@ -39,13 +39,19 @@ class FisherConfig(PruningConfig):
         return 768 if self.has_groups else super().default_samples()
 
     def samples_for(self, model: nn.Module, targets: Sequence[Target]) -> int:
-        """An expert sees few of the tokens, and a sublayer all. A clip of sound has several times an image's tokens."""
+        """An expert sees few of the tokens, and a sublayer all. A clip of sound has several times an image's tokens.
+
+        An image shows few kinds of thing, and a unit that no image wakes looks useless, so images must be many.
+        """
         if not all(target.is_sublayer for target in targets):
             return self.default_samples()
         if reads_audio(model):
             return 32
-        if is_generative(model) or getattr(model, "main_input_name", None) != "input_ids":
+        inputs = getattr(model, "main_input_name", None)
+        if is_generative(model) or inputs not in ("input_ids", "pixel_values"):
             return 128
+        if inputs == "pixel_values":
+            return 512
         return 32 if sum(parameter.numel() for parameter in model.parameters()) > _LARGE_ENCODER else 64
 
 
