@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .api import apply_pruning, calibrate, finalize_pruning, restore_shapes
+from .api import apply_pruning, calibrate, finalize_pruning, quantize, restore_shapes
 from .calibration.statistics import Statistics
 from .checkpoint.pretrained import load_on_disk
 from .config import PruningConfig, register_method
@@ -63,6 +63,7 @@ __all__ = [
     "heal",
     "load_on_disk",
     "pruning_report",
+    "quantize",
     "register_method",
     "register_structure",
     "restore_shapes",

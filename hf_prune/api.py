@@ -14,6 +14,7 @@ from .calibration.statistics import Statistics
 from .config import PruningConfig, method_of
 from .engine import pending
 from .engine.job import PruningJob
+from .engine.quantizing import quantize_in_place
 from .engine.trimming import TrimmingJob
 from .engine.upkeep import restore_masks
 from .layouts.masked import make_masked
@@ -108,6 +109,15 @@ def restore_shapes(model: Model) -> Model:
     with whole_or_not_at_all(inner, [slot.tensor for t in recorded_targets(inner) for slot in t.slots()], []):
         make_masked(inner, record)
         restore_masks(inner)
+    return model
+
+
+def quantize(model: Model, precision: str) -> Model:
+    """Store a pruned model's matrices in "int8" or "int4", in place, and return it. After an error it is as it was.
+
+    They stay packed in memory and on disk, compact experts included. Prune and heal first: neither can follow.
+    """
+    quantize_in_place(unwrapped(model), precision)
     return model
 
 

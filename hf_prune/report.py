@@ -116,6 +116,8 @@ def _span(widths: list[int] | None) -> str:
 def pruning_report(model: nn.Module) -> PruningReport:
     """Count what is left of a pruned model. A peft model is counted without its adapters."""
     model = without_adapters(unwrapped(model))
+    if quantization := new_record(model).quantization:
+        return _quantized_report(model, quantization["precision"], quantization["report"])
     check_not_quantized(model, "Counting what was pruned")
     record, targets = new_record(model), recorded_targets(model)
     config = record.configs[-1] if record.configs else {}
@@ -164,6 +166,14 @@ def pruning_report(model: nn.Module) -> PruningReport:
         tokens_before=vocabulary.size if vocabulary else None,
         tokens_after=vocabulary.kept if vocabulary else None,
     )
+
+
+def _quantized_report(model: nn.Module, precision: str, saved: JsonObject) -> PruningReport:
+    report = PruningReport(**{**saved, "layers": [LayerRow(**row) for row in saved["layers"]]})
+    note = f"It was then quantized to {precision}, from {format_bytes(report.bytes_after)}."
+    report.bytes_after = sum(tensor.nbytes for tensor in _model_tensors(model).values())
+    report.notes = [*new_record(model).notes, note]
+    return report
 
 
 def _model_tensors(model: nn.Module) -> dict[str, Tensor]:

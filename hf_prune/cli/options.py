@@ -23,7 +23,7 @@ from ..support.errors import PruningError
 from .recipe_sections import calibrates, examples_from
 from .values import parse_yaml, setting
 
-CONFIG_OPTIONS = ("method", *AMOUNTS, "structure", "layout", "scope", "group_size", "seed")
+CONFIG_OPTIONS = ("method", *AMOUNTS, "structure", "layout", "scope", "group_size", "quantizer", "seed")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +41,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layout", help="compact, portable or masked")
     parser.add_argument("--scope", help="global or layer")
     parser.add_argument("--group-size", type=int)
+    parser.add_argument("--quantizer", type=str.lower, help="keep widths that suit gguf, fp8, torchao or bitsandbytes")
     parser.add_argument("--seed", type=int)
     parser.add_argument(
         "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="any other field of the config"

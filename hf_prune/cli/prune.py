@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..config import PruningConfig
 from ..config.amounts import AMOUNTS
+from ..engine.quantizing import PRECISIONS
 from ..hub.card import copy_card
 from ..hub.loading_snippet import loading_line, reader_of
 from ..methods.during_training import check_one_shot
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="then distil the unpruned model into it; takes data=X and the fields of HealConfig, such as samples=128",
     )
+    parser.add_argument("--quantize", type=str.lower, choices=list(PRECISIONS), help="then pack its weights")
     options.add_evaluation(parser, speed=False)
 
 
@@ -60,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
     inputs = (args.model, calibration, healing, evaluation)
     writes = os.environ.get("RANK", "0") == "0"  # under torchrun, the others only help to calibrate
     with output_folder(args.output, args.overwrite, inputs) if writes else contextlib.nullcontext() as folder:
-        workflow = Workflow(options.load_on_device(args.model, args.device, args.low_memory), config, args.cache)
+        model = options.load_on_device(args.model, args.device, args.low_memory)
+        workflow = Workflow(model, config, args.cache, args.quantize)
         data = calibration_for([config], calibration, args.local_data)
         results = workflow.run(data, healing, evaluation if measures else None, distributed=distributed)
         if folder is None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..layouts import default_layout, layout_for
 from ..record.history import JsonObject
+from ..structures.alignment import QUANTIZER_BLOCKS
 from ..structures.base import STATISTICS, Target, TargetSums
 from ..structures.structure import STRUCTURES, Structure
 from ..support.checks import check_choice, check_fraction, check_integer, check_type
@@ -38,7 +39,8 @@ class PruningConfig(DerivedDefaults):
             "unit", "head" and "layer" shares one budget, and `sparsity` is then a share of their parameters.
             With `flops`, `size` or `speedup` the default is "all": those of the three that the model allows.
             "vocabulary" drops the tokens that text like the calibration's does not need, and needs no amount.
-        group_size: Units go in groups of this many. Default: 64 in experts and with those three budgets, else 1.
+        group_size: Units go in groups of this many. Default: what quantisers accept, mostly 128; 64 in compact experts.
+        quantizer: "gguf", "fp8", "torchao" or "bitsandbytes": keep every width a whole number of its blocks.
         min_units: Each expert or layer keeps at least this many units. Default: one group.
         scope: "global" ranking, or the same share of each "layer".
         layout: "compact", "portable" or "masked".
@@ -68,6 +70,7 @@ class PruningConfig(DerivedDefaults):
     speedup: float | None = None
     structure: str | Sequence[str] | None = None
     group_size: int | None = None
+    quantizer: str | None = None
     min_units: int | None = None
     scope: str | None = None
     layout: str | None = None
@@ -100,6 +103,8 @@ class PruningConfig(DerivedDefaults):
         self.fill_default("calibration_samples", self.default_samples())
         if not self.has_groups and ((self.group_size or 1) > 1 or self.min_units):
             raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
+        if self.quantizer is not None:
+            check_choice("quantizer", self.quantizer, QUANTIZER_BLOCKS)
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_type(field.name, getattr(self, field.name), bool)
@@ -152,9 +157,12 @@ class PruningConfig(DerivedDefaults):
         self.fill_default("sparsity", implied)
 
     def _check_layout(self) -> None:
-        self.fill_default("layout", default_layout(self.changes_shapes))
+        is_for_gguf = self.quantizer == "gguf" and self.changes_shapes
+        self.fill_default("layout", "portable" if is_for_gguf else default_layout(self.changes_shapes))
         layout, structures = layout_for(self.layout, self.routing), self.chosen_structures()
         one_shape = layout.one_shape and self.changes_shapes
+        if is_for_gguf and not one_shape:
+            raise PruningError(f'GGUF gains nothing from the {layout.name} layout. It needs layout="portable".')
         if one_shape or self.pattern or any(structure.removes_experts for structure in structures):
             self.fill_default("scope", "layer")
         is_one_ranking = self.measure != "sparsity" or len(structures) > 1 or structures[0].even_refusal
@@ -265,6 +273,7 @@ class PruningConfig(DerivedDefaults):
 
     def to_dict(self) -> JsonObject:
         unused = set(AMOUNTS) - {"sparsity", self.measure}  # a release that lacks them can then read the rest
+        unused |= set() if self.quantizer else {"quantizer"}
         return {"method": self.method, **{k: v for k, v in self.plain_fields().items() if k not in unused}}
 
     @classmethod

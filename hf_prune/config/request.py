@@ -6,6 +6,7 @@ from typing import Self
 from ..calibration.batches import Sampling
 from ..layouts import layout_for
 from ..layouts.base import Layout
+from ..structures.alignment import QUANTIZER_BLOCKS
 from ..structures.find import Patterns
 from ..structures.structure import Structure
 from ..structures.units import Grouping
@@ -67,6 +68,7 @@ class Request:
                 config.min_units,
                 layout.one_shape and config.changes_shapes,
                 config.measure != "sparsity",
+                QUANTIZER_BLOCKS.get(str(config.quantizer)),
             ),
             pattern=config.pattern,
             by_use=config.budget == "active",

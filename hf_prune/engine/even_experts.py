@@ -17,6 +17,8 @@ from .budget import Scorer, SparsityBudget, Tokens
 
 #: A shape competes if its sparsity is no more than this further from the request than the nearest one's.
 _TOLERANCE = 0.015
+#: Shapes that may grow in GGUF are left out, unless all others are so much further from the request.
+_GGUF_TOLERANCE = 0.03
 
 
 @dataclass
@@ -64,6 +66,9 @@ class EvenExpertsBudget:
             return abs(shape.atoms / original - share)
 
         shapes = [_Shape(dropped, {target: nearest_width(target, dropped) for target in wholes}) for dropped in drops]
+        safe = [shape for shape in shapes if not any(t.may_grow_in_gguf(w) for t, w in shape.widths.items())]
+        if safe and not goal.grouping.group_size and min(map(error, safe)) <= min(map(error, shapes)) + _GGUF_TOLERANCE:
+            shapes = safe
         best = min(shapes, key=error)
         self.shapes = [s for s in shapes if error(s) <= error(best) + _TOLERANCE and s.atoms < self.present]
         self.is_empty = best.atoms >= self.present

@@ -161,6 +161,7 @@ class PruningJob:
         return_freed_memory()
         record = self._described(with_step(self.model, self.targets, self.request))
         self._note_work_left(record, plan, tokens)
+        record.add_notes(*self.request.layout.notes_on(self.targets, plan))
         commit(self.model, record, self.targets, plan, self.request, lambda: _put_in_place(new_values))
 
     def _keeps_for_refit(self, plan: Plan) -> dict[Target, torch.Tensor]:

@@ -12,6 +12,7 @@ from ..calibration.blockwise import inference
 from ..calibration.objective import prediction
 from ..calibration.samples import one_of_each_kind
 from ..config import Request
+from ..layouts.stored import check_not_quantized
 from ..record.history import new_record
 from ..structures.base import Candidate, Target
 from ..structures.find import find_targets
@@ -43,13 +44,14 @@ def _refuse(request: Request, notes: list[str], problems: Mapping[Candidate, str
         raise PruningError(f"Cannot prune {candidate.name}: {problem}. exclude_modules can spare it.")
 
 
-def check_not_pending(model: nn.Module) -> None:
+def check_prunable(model: nn.Module) -> None:
+    check_not_quantized(model, "Pruning")
     if new_record(model).pending:
         raise PruningError("This model is being pruned in training. Call finalize_pruning before pruning it again.")
 
 
 def requested_targets(model: nn.Module, request: Request, notes: list[str] | None = None) -> list[Target]:
-    check_not_pending(model)
+    check_prunable(model)
     if request.config.trims_vocabulary:
         raise PruningError(
             "The vocabulary is trimmed from text, by apply_pruning or `hf-prune prune`, and not in calibrate, a sweep "

@@ -34,7 +34,7 @@ from ..support.trimmed import DIGEST_KEY, TRIMMED_TOKENIZER, VOCABULARY, check_t
 from .commit import start_record
 from .costs import flop_costs
 from .limits import size_budget
-from .preparing import check_not_pending
+from .preparing import check_prunable
 from .steps import note_flops, with_step
 
 #: Without an amount, the number of tokens is a multiple of this, which suits matrix products.
@@ -51,7 +51,7 @@ class TrimmingJob:
             take_over_offloaded(model)
         self.tables = TokenTables(model)
         self.model = self.tables.model
-        check_not_pending(model)
+        check_prunable(model)
         check_is_whole_model(model)
         if unknown := unknown_modules(self.model):
             raise self.tables.refusal(f"its sentence-transformers module {unknown[0]} may rely on token ids")

@@ -21,7 +21,7 @@ _WATCHED = Field[bool]("watches_loading")
 
 def restore_masks(model: nn.Module) -> None:
     """Read the masks of all recorded targets from their zeros, so that training, with LoRA too, keeps them."""
-    if read_record(model) is None:
+    if (record := read_record(model)) is None or record.quantization:
         return
     watch_state_loading(model)
     targets = recorded_targets(model)

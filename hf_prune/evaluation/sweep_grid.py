@@ -16,7 +16,7 @@ AMOUNT_LISTS = dict(zip(("sparsities", "flops", "sizes", "speedups"), AMOUNTS, s
 #: The settings that the random control takes from the first method: what is pruned, under which rules, and the shape
 #: of the inputs that FLOPs and time are counted on.
 _CONTROL_TARGETS = ("structure", "target_modules", "exclude_modules")
-_CONTROL_RULES = ("group_size", "min_units", "scope", "layout", "keep_experts", "seed")
+_CONTROL_RULES = ("group_size", "quantizer", "min_units", "scope", "layout", "keep_experts", "seed")
 _CONTROL_INPUTS = ("calibration_length", "calibration_batch_size")
 
 

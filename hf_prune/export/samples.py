@@ -19,7 +19,7 @@ from ..data.processors import context_length, has_head, media_of, reads_pairs
 from ..support.errors import PruningError
 
 Tensors: TypeAlias = dict[str, Tensor]
-_SENTENCES = (
+SENTENCES = (
     "Maria Okafor left Lisbon in March to run the Nordic office of Siemens.",
     "The film drags for an hour, but its last scene is wonderful.",
     "How long should I boil an egg?",
@@ -49,9 +49,9 @@ def tracing_batches(model: PreTrainedModel, processor: Processor | None) -> list
 def made_up_batches(model: PreTrainedModel, processor: Processor | None) -> list[Tensors]:
     """Batches of other sizes and lengths than those for tracing: a padded one, and a long sample alone."""
     longest = min(_LONGEST, context_length(model) - 2)  # RoBERTa's positions start at 2
-    count = 4 if media_of(model) else len(_SENTENCES)
+    count = 4 if media_of(model) else len(SENTENCES)
     samples = [sample for n in range(count) for sample in _made_up(model, processor, [n], max(longest - 3 * n, 5))]
-    return [_padded(model, samples), _padded(model, _made_up(model, processor, [len(_SENTENCES)], longest))]
+    return [_padded(model, samples), _padded(model, _made_up(model, processor, [len(SENTENCES)], longest))]
 
 
 def batches_from(model: PreTrainedModel, processor: Processor | None, data: object, like: Tensors) -> list[Tensors]:
@@ -82,8 +82,8 @@ def _row(model: PreTrainedModel, processor: Processor, number: int) -> object:
     if Medium.AUDIO in media:
         rate = getattr(processor, "feature_extractor", processor).sampling_rate
         return {"array": rng.normal(0, 0.1, rate * (number + 2) // 10).astype(np.float32), "sampling_rate": rate}
-    text = _SENTENCES[number] if number < len(_SENTENCES) else " ".join(_SENTENCES * 2)
-    return [text, _SENTENCES[0]] if reads_pairs(model) and number == len(_SENTENCES) - 1 else text
+    text = SENTENCES[number] if number < len(SENTENCES) else " ".join(SENTENCES * 2)
+    return [text, SENTENCES[0]] if reads_pairs(model) and number == len(SENTENCES) - 1 else text
 
 
 def _with_decoder_inputs(model: PreTrainedModel, batches: list[Batch]) -> list[Tensors]:

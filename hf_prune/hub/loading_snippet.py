@@ -53,8 +53,9 @@ def reader_of(folder: Path) -> str | None:
 
 
 def _why_it_needs_hf_prune(model: transformers.PreTrainedModel) -> str | None:
-    if stored_shapes(model) is not None:
-        return "This layout is compact. It needs hf_prune, and without it transformers raises an error."
+    if (stored := stored_shapes(model)) is not None:
+        reason = "Its weights are packed" if stored.packed else "This layout is compact"
+        return f"{reason}. It needs hf_prune, and without it transformers raises an error."
     return "This architecture is defined in hf_prune." if type(model).__module__.startswith("hf_prune.") else None
 
 

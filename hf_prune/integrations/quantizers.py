@@ -36,6 +36,8 @@ class _CompactSteps:
     """The constructor puts these steps in the place of one quantizer's. Each of them calls the one it replaces."""
 
     def __init__(self, quantizer: HfQuantizer, stored: StoredShapes) -> None:
+        if stored.packed:
+            raise PruningError("This checkpoint is quantized already. Load it without a quantization_config.")
         if stored.gates:
             raise PruningError("This checkpoint's pruning is not finished. Finish it, then quantize.")
         self.quantizer, self.stock, self.stored = quantizer, type(quantizer), stored

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .cpu_packed import HALVES, add_row, dot_row
 from .cpu_threads import FAST, Array, as_array, kernel, launch, thread_count
 from .cpu_vectors import pair_at
+from .packing import is_packed
 
 #: The stages of an expert. A call of the kernel runs the sum of some.
 _UP, _SWIGLU, _DOWN = 1, 2, 4
@@ -28,6 +30,12 @@ def _project(
     weights: Array, offset: int, first: int, last: int, x: Array, places: Array, out: Array, block: int
 ) -> None:
     """`out[choice, block, first:last] = weights[offset:][first:last] @ x[token]`, for each place."""
+    if weights.ndim == 3:  # it is packed; numba compiles only the branch that applies
+        lines = x.reshape(len(x), -1)
+        for row in range(first, last):
+            for place in range(len(places)):
+                out[places[place, 0], block, row] = dot_row(weights, offset + row, lines, places[place, 1], HALVES)
+        return
     step = (last - first + 3) // 4
     for row in range(offset + first, offset + first + step):
         r0, r1, r2, r3 = _four_rows(row, step, offset + last)
@@ -49,6 +57,12 @@ def _project(
 @kernel(fastmath=FAST)
 def _accumulate(weights: Array, offset: int, first: int, last: int, atoms: Array, places: Array, out: Array) -> None:
     """`out[token] += atoms[choice, 0, first:last] @ weights[offset:][first:last]`, for each place."""
+    if weights.ndim == 3:
+        lines = out.reshape(len(out), -1)
+        for row in range(first, last):
+            for place in range(len(places)):
+                add_row(weights, offset + row, lines, places[place, 1], HALVES, atoms[places[place, 0], 0, row])
+        return
     step = (last - first + 3) // 4
     for row in range(offset + first, offset + first + step):
         r0, r1, r2, r3 = _four_rows(row, step, offset + last)
@@ -122,7 +136,7 @@ def _run(
 ) -> None:
     for part in numba.prange(parts):
         _run_share(np.int64(part), parts, stages, gate_up, down, starts, choices, hidden, router, atoms, sums[part])
-    stride, gap = (2, 1) if down.shape[1] == sums.shape[3] else (1, sums.shape[3])  # as `pair_at` reads a row
+    stride, gap = (2, 1) if hidden.shape[1] == sums.shape[3] else (1, sums.shape[3])  # as `pair_at` reads a row
     if stages & _DOWN:
         for part in range(parts):
             for row in range(len(out)):
@@ -143,7 +157,7 @@ def _stages(
     rows: int,
 ) -> Tensor:
     """Run the kernel. Consecutive choices share each of the `rows` inputs and outputs."""
-    size = down.shape[1]
+    size, hidden = hidden.shape[1], hidden.float() if is_packed(down) else hidden
     sums, out = np.zeros((thread_count(), rows, 2, size // 2), np.float32), np.zeros((rows, size), np.float32)
     matrices = as_array(gate_up, torch.uint32), as_array(down, torch.uint32)
     launch(
@@ -181,7 +195,7 @@ def _finish(experts: Any, outputs: Tensor, top_k_index: Tensor, top_k_weights: T
 def decode(
     experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, limits: Tensor | None = None
 ) -> Tensor:
-    """Run a few tokens through compact bf16 or fp32 experts."""
+    """Run a few tokens through compact bf16, fp32 or packed experts."""
     experts.probe_gate()
     starts, choices, bias = experts.starts, top_k_index.numpy().ravel(), experts.gate_up_proj_bias
     given = experts.gate_up_proj, experts.down_proj, starts, choices, hidden, top_k_weights.float().numpy().ravel()

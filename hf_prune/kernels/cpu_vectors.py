@@ -30,10 +30,15 @@ def _low_half(b: ir.IRBuilder, word: ir.Value) -> ir.Value:
     return b.bitcast(b.shl(word, _WORD(16)), _FLOAT)
 
 
-def _addressing(context: BaseContext, b: ir.IRBuilder, kind: Array, value: ir.Value) -> Callable[..., ir.Value]:
+def addressing(context: BaseContext, b: ir.IRBuilder, kind: Array, value: ir.Value) -> Callable[..., ir.Value]:
     """A function from indices to the address of that element of an array."""
     array = context.make_array(kind)(context, b, value)
     return lambda *indices: cgutils.get_item_pointer(context, b, kind, array, indices)
+
+
+def broadcast(b: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    first = b.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _WORD(0))
+    return b.shuffle_vector(first, first, ir.VectorType(_WORD, lanes)(None))
 
 
 @intrinsic
@@ -43,15 +48,13 @@ def combine_rows(
     """`out[row] = values[first:last] @ x[picks[first:last]]`, for fp32 rows of `LANES`."""
 
     def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]) -> None:
-        x, picks, values, out = (_addressing(context, b, *p) for p in zip(signature.args[:4], arguments, strict=False))
+        x, picks, values, out = (addressing(context, b, *p) for p in zip(signature.args[:4], arguments, strict=False))
         row, first, last = arguments[4:]
         total = cgutils.alloca_once_value(b, _ROW(None))
         with cgutils.for_range(b, last, start=first) as loop:
             address = x(b.sext(b.load(picks(loop.index)), row.type), row.type(0))
             line = b.load(b.bitcast(address, _ROW.as_pointer()), align=4)
-            value = b.insert_element(_ROW(None), b.load(values(loop.index)), _WORD(0))
-            in_every_lane = b.shuffle_vector(value, value, ir.VectorType(_WORD, LANES)(None))
-            term = b.fmul(in_every_lane, line, flags=["contract"])
+            term = b.fmul(broadcast(b, b.load(values(loop.index)), LANES), line, flags=["contract"])
             b.store(b.fadd(b.load(total), term, flags=["contract"]), total)
         b.store(b.load(total), b.bitcast(out(row, row.type(0)), _ROW.as_pointer()), align=4)
 
@@ -64,7 +67,7 @@ def pair_at(typing_context: object, matrix: Array, row: Type, i: Type) -> Intrin
     result = numba.types.UniTuple(numba.float32, 2)
 
     def generate(context: BaseContext, b: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
-        at, (row, i) = _addressing(context, b, matrix, arguments[0]), arguments[1:]
+        at, (row, i) = addressing(context, b, matrix, arguments[0]), arguments[1:]
         first = b.load(at(row, i))
         if matrix.dtype == numba.float32:
             length = b.extract_value(context.make_array(matrix)(context, b, arguments[0]).shape, 1)

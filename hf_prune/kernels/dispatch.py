@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .matmul import STREAMED_ROWS, can_run_kernels, cpu_kernels, is_emulated, is_plain
+from .packing import BLOCK, is_packed
 
 #: `kernel(experts, hidden, top_k_index, top_k_weights, limits)` gives what the reference forward gives.
 Kernel = Callable[[Any, Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -37,7 +38,7 @@ def _is_cpu_decode(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool:
         hidden.is_cpu
         and 0 < top_k_index.numel() <= limit * experts.num_experts
         and hidden.dtype in (torch.bfloat16, torch.float32)
-        and hidden.shape[-1] % 2 == 0
+        and hidden.shape[-1] % (BLOCK if is_packed(experts.down_proj) else 2) == 0
         and is_plain(hidden)
         and _has_rows_like(experts, hidden)
         and not torch.is_grad_enabled()
@@ -62,9 +63,11 @@ def _is_gpu_inference(experts: Any, hidden: Tensor, top_k_index: Tensor) -> bool
 
 def _has_rows_like(experts: Any, hidden: Tensor) -> bool:
     """Whether a kernel can read both matrices as rows like those of `hidden`."""
-    return all(
-        is_plain(matrix)
-        and (matrix.dtype, matrix.device, matrix.shape[1:]) == (hidden.dtype, hidden.device, hidden.shape[1:])
-        and matrix.is_contiguous()
-        for matrix in (experts.gate_up_proj, experts.down_proj)
-    )
+    for matrix in (experts.gate_up_proj, experts.down_proj):
+        if is_packed(matrix):
+            has_same_rows = matrix.shape[1] == -(-hidden.shape[1] // BLOCK)
+        else:
+            has_same_rows = is_plain(matrix) and (matrix.dtype, matrix.shape[1:]) == (hidden.dtype, hidden.shape[1:])
+        if not (has_same_rows and matrix.device == hidden.device and matrix.is_contiguous()):
+            return False
+    return True

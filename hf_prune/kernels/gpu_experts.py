@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import gpu_kernels
 from .gpu_tiles import Tile, choose_tiles
+from .packing import is_packed
 
 _FEW_PAIRS, _PADDING = gpu_kernels.FEW_PAIRS.value, gpu_kernels.PADDING.value
 
@@ -51,7 +52,9 @@ def forward(
         atoms = experts.gate(atoms).to(hidden.dtype).contiguous()
     if limits is not None:
         atoms = atoms * (torch.arange(widest, device=atoms.device) < limits.reshape(-1, 1))
-    outputs = down(atoms, experts.down_proj, down_bias, top_k_weights.contiguous(), index, groups, starts)
+    outputs = down(
+        atoms, experts.down_proj, down_bias, top_k_weights.contiguous(), index, groups, starts, hidden.shape[1]
+    )
     return outputs.sum(1, dtype=hidden.dtype)
 
 
@@ -72,6 +75,10 @@ def _launch(kernel: triton.JITFunction, tile: Tile, columns: int, pairs: int, ex
     kernel[(tiles * -(-columns // tile.columns),)](
         *arguments, experts, groups, tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages
     )
+
+
+def _block_bytes(matrix: Tensor) -> int:
+    return matrix.shape[-1] if is_packed(matrix) else 0
 
 
 def _up_outputs(
@@ -95,27 +102,54 @@ def _up(
     out, groups = _up_outputs(hidden, matrix, bias, index, starts, widest, halves, swiglu)
     pairs, experts = index.numel(), starts.numel() - 1
     tile, _ = choose_tiles(pairs, experts, hidden)
-    arguments = hidden, matrix, bias, out, index, groups, starts, pairs, widest, hidden.shape[1], index.shape[1]
+    arguments = hidden, matrix, bias, out, index, groups, starts, pairs, widest, hidden.shape[1]
     with torch.cuda.device_of(hidden):
         if pairs > _FEW_PAIRS:
             block, warps = (1024, 4) if pairs <= 2048 else (4096, 16)
             gpu_kernels.group[(experts + 1,)](index, groups, pairs, experts, block, num_warps=warps)
-        _launch(gpu_kernels.up, tile, halves * widest, pairs, experts, *arguments, halves, swiglu)
+        _launch(
+            gpu_kernels.up,
+            tile,
+            halves * widest,
+            pairs,
+            experts,
+            *arguments,
+            _block_bytes(matrix),
+            index.shape[1],
+            halves,
+            swiglu,
+        )
     return out, groups
 
 
-def _down_output(atoms: Tensor, matrix: Tensor, bias: object, weights: Tensor, *_: Tensor) -> Tensor:
-    return atoms.new_empty(*weights.shape, matrix.shape[1])
+def _down_output(
+    atoms: Tensor,
+    matrix: Tensor,
+    bias: object,
+    weights: Tensor,
+    index: Tensor,
+    groups: Tensor,
+    starts: Tensor,
+    hidden: int,
+) -> Tensor:
+    return atoms.new_empty(*weights.shape, hidden)
 
 
 def _down(
-    atoms: Tensor, matrix: Tensor, bias: Tensor | None, weights: Tensor, index: Tensor, groups: Tensor, starts: Tensor
+    atoms: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    weights: Tensor,
+    index: Tensor,
+    groups: Tensor,
+    starts: Tensor,
+    hidden: int,
 ) -> Tensor:
     """Each pair's weighted output, [tokens, top_k, hidden]."""
-    out = _down_output(atoms, matrix, bias, weights)
-    (pairs, widest), experts, hidden = atoms.shape, starts.numel() - 1, matrix.shape[1]
+    out = _down_output(atoms, matrix, bias, weights, index, groups, starts, hidden)
+    (pairs, widest), experts = atoms.shape, starts.numel() - 1
     _, tile = choose_tiles(pairs, experts, atoms)
-    arguments = atoms, matrix, bias, weights, out, index, groups, starts, pairs, widest, hidden
+    arguments = atoms, matrix, bias, weights, out, index, groups, starts, pairs, widest, hidden, _block_bytes(matrix)
     with torch.cuda.device_of(atoms):
         _launch(gpu_kernels.down, tile, hidden, pairs, experts, *arguments)
     return out

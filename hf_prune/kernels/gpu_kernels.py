@@ -8,10 +8,32 @@ results repeat exactly. Pairs that chose no expert form a last group, of width 0
 import triton
 import triton.language as tl
 
+from . import packing
+
 #: Up to this many pairs, programs find their tiles in the routing itself, and `group` need not run.
 FEW_PAIRS = tl.constexpr(64)
 #: Rows of activations are padded to a multiple of this, so that any width is read in whole vectors.
 PADDING = tl.constexpr(16)
+_BLOCK, _SCALE_BYTES = tl.constexpr(packing.BLOCK), tl.constexpr(packing.SCALE_BYTES)
+
+
+@triton.jit
+def _weights(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, mask: tl.tensor, HIDDEN: tl.constexpr, BYTES: tl.constexpr
+) -> tl.tensor:
+    """`matrix[row, column]`, and zeros outside the mask. `BYTES` is the size of a packed block, or 0."""
+    if BYTES == 0:
+        values = tl.load(matrix + row * HIDDEN + column, mask, 0.0)
+    else:
+        block = matrix + (row * ((HIDDEN + _BLOCK - 1) // _BLOCK) + column // _BLOCK) * BYTES
+        bits = tl.load(block, mask, 0).to(tl.uint16) | (tl.load(block + 1, mask, 0).to(tl.uint16) << 8)
+        if BYTES == _SCALE_BYTES + _BLOCK:
+            codes = tl.load(block + _SCALE_BYTES + column % _BLOCK, mask, 0).to(tl.int8, bitcast=True)
+        else:
+            pairs = tl.load(block + _SCALE_BYTES + column % (_BLOCK // 2), mask, 0).to(tl.int32)
+            codes = tl.where(column % _BLOCK < _BLOCK // 2, pairs & 15, pairs >> 4) - 8
+        values = codes.to(tl.float32) * bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -93,6 +115,7 @@ def up(
     pairs: tl.tensor,
     widest: tl.tensor,
     HIDDEN: tl.constexpr,
+    BYTES: tl.constexpr,
     TOP_K: tl.constexpr,
     HALVES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -116,13 +139,12 @@ def up(
     exists = first + column // HALVES < width
     source = HALVES * start + column % HALVES * width + first + column // HALVES
     left = hidden + (pair // TOP_K)[:, None] * HIDDEN + step[None, :]
-    right = matrix + source[None, :] * HIDDEN + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, HIDDEN, DEPTH):
         inside = (step < HIDDEN - done) | (HIDDEN % DEPTH == 0)
         x = tl.load(left + done, real & inside[None, :], 0.0)
-        w = tl.load(right + done, exists[None, :] & inside[:, None], 0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
+        w = _weights(matrix, source[None, :], done + step[:, None], exists[None, :] & inside[:, None], HIDDEN, BYTES)
+        total = tl.dot(x, w.to(x.dtype), total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + source, exists, 0.0).to(tl.float32)[None, :]
     atom = (first + tl.arange(0, ATOMS))[None, :]
@@ -152,6 +174,7 @@ def down(
     pairs: tl.tensor,
     widest: tl.tensor,
     HIDDEN: tl.constexpr,
+    BYTES: tl.constexpr,
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -169,12 +192,13 @@ def down(
     column, step = (tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS))[None, :], tl.arange(0, DEPTH)
     inside = (column < HIDDEN) | (HIDDEN % COLUMNS == 0)
     left = atoms + pair[:, None] * widest + step[None, :]
-    right = matrix + (start + step)[:, None] * HIDDEN + column
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, width, DEPTH):
         x = tl.load(left + done, real & (done + step < padded)[None, :], 0.0)
-        w = tl.load(right + done * HIDDEN, (done + step < width)[:, None] & inside, 0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
+        w = _weights(
+            matrix, start + done + step[:, None], column, (done + step < width)[:, None] & inside, HIDDEN, BYTES
+        )
+        total = tl.dot(x, w.to(x.dtype), total, input_precision="ieee")
     if bias is not None:
         place = expert * HIDDEN + column
         total += tl.load(bias + place, inside & (place < EXPERTS * HIDDEN), 0.0).to(tl.float32)

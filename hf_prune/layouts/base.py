@@ -63,6 +63,10 @@ class Layout:
             return []
         return [f'The {self.name} layout stores its zeros and saves nothing. layout="compact" saves bytes.']
 
+    def notes_on(self, targets: Sequence[Target], plan: Plan) -> list[str]:
+        """What the report should say about the widths of a plan that is about to be committed."""
+        return []
+
     def _to_cut(self, targets: Sequence[Target]) -> list[UnitTarget]:
         return [target for target in targets if self.cuts(target) and isinstance(target, UnitTarget)]
 

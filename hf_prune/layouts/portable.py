@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from ..allocation.plan import Plan
 from ..structures.base import Target
 from ..structures.structure import by_structure
 from ..structures.units import UnitTarget
@@ -28,6 +29,14 @@ class Portable(Layout):
         for structure, group in by_structure(list(widths)).items():
             if structure.config_changes(model, {target: widths[target] for target in group}) is None:
                 raise undescribable(model)
+
+    def notes_on(self, targets: Sequence[Target], plan: Plan) -> list[str]:
+        widths = {w for t in self._to_cut(targets) if t.may_grow_in_gguf(w := t.widest(plan.keep[t.name]))}
+        return [
+            f"At a width of {width}, llama.cpp's smallest types can take more bytes than for the unpruned model. "
+            'quantizer="gguf" avoids that.'
+            for width in sorted(widths)
+        ]
 
 
 def undescribable(model: nn.Module) -> PruningError:

@@ -15,6 +15,7 @@ from ..structures.gates import Gate
 from ..structures.structure import recorded_targets
 from ..support.errors import PruningError
 from .children import check_reroutable, route_to_children
+from .packed import pack_modules
 from .stored import StoredShapes
 
 #: The most fused experts in a layer, and the most atoms in one.
@@ -49,6 +50,8 @@ def rebuild(model: nn.Module, stored: StoredShapes) -> None:
             _check_sizes(key, shape, list(tensor.shape))
             layers.resize(module, {attribute: tensor.new_empty(shape)})
     _rebuild_sublayers(model, names, stored)
+    if stored.packed:
+        pack_modules(model, {names[key]: kind for key, kind in stored.packed.items() if key in names})
     if stored.gates:
         for target in recorded_targets(model):
             if (key := stored_name(model, target.name)) in stored.gates:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -22,7 +22,13 @@ from ..structures.structure import Cut
 from ..support import internals
 from ..support.checks import check_type
 from ..support.errors import PruningError
-from ..support.formats import EXPERT_COUNTS_FORMAT, FORMAT_VERSION, SUBLAYERS_FORMAT, check_format_version
+from ..support.formats import (
+    EXPERT_COUNTS_FORMAT,
+    FORMAT_VERSION,
+    PACKED_FORMAT,
+    SUBLAYERS_FORMAT,
+    check_format_version,
+)
 from . import bitmask
 
 NAME = "hf_prune"
@@ -42,6 +48,7 @@ class StoredShapes(QuantizationConfigMixin):
         counters: For each attribute that follows a module's number of heads, its value.
         attention: For each attention that is gone or shares a bias for each head, the fields of `KeptHeads`.
         empty_layers: The linear layers of the sublayers that are gone, and whether each still has its outputs.
+        packed: For each module that `quantize` packed, its type of block.
         gates: During training, the factor that each gated target's gates are multiplied by.
     """
 
@@ -58,6 +65,7 @@ class StoredShapes(QuantizationConfigMixin):
         self.counters: dict[str, int] = saved.get("counters", {})
         self.attention: dict[str, JsonObject] = saved.get("attention", {})
         self.empty_layers: dict[str, bool] = saved.get("empty_layers", {})
+        self.packed: dict[str, str] = saved.get("packed", {})
         for key in vars(self).keys() - {"quant_method", "format_version"}:
             check_type(f"The checkpoint's {key}", getattr(self, key), list if key == "bitmasks" else dict)
 
@@ -82,7 +90,8 @@ def has_own_head_counts(model: nn.Module) -> bool:
 
 def is_pruned_and_quantized(model: nn.Module) -> bool:
     is_compact = hasattr(getattr(model, "config", None), BESIDE_QUANTIZER)
-    return is_compact or bool(getattr(model, "is_quantized", False) and read_record(model))
+    record = read_record(model)
+    return is_compact or bool(record and (record.quantization or getattr(model, "is_quantized", False)))
 
 
 def check_not_quantized(model: nn.Module, action: str) -> None:
@@ -109,9 +118,10 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
     stored.bitmasks = sorted({*stored.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
     stored.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
     stored.expert_counts.update({names[module]: len(module.get_parameter("down_proj")) for module in cut.recounted})
-    compact = {name: module for module, name in names.items() if isinstance(module, CompactExperts)}
-    stored.experts = {name: list(module.widths) for name, module in compact.items()}
-    stored.child_routing = {name: m.child_routing.group_size for name, m in compact.items() if m.child_routing}
+    stored.experts = {name: list(module.widths) for name, module in _compact_experts(model).items()}
+    stored.child_routing = {
+        name: m.child_routing.group_size for name, m in _compact_experts(model).items() if m.child_routing
+    }
     has_default_flags = all(ExpertAtoms(name, m).flags == Flags() for m, name in names.items() if is_experts(m))
     if stored.expert_counts or stored.child_routing or not has_default_flags:
         stored.format_version = max(stored.format_version, EXPERT_COUNTS_FORMAT)
@@ -122,6 +132,20 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
         prepare_for_saving(model)
     else:
         clear_stored_shapes(model)
+
+
+def _compact_experts(model: nn.Module) -> dict[str, CompactExperts]:
+    return {stored_name(model, name): m for name, m in layers.walk(model) if isinstance(m, CompactExperts)}
+
+
+def note_packed(model: PreTrainedModel, kinds: Mapping[str, str]) -> None:
+    """Note the modules that were just packed. All experts among them are compact now, and no tensor has a bitmask."""
+    stored = copy.deepcopy(stored_shapes(model)) or StoredShapes(format_version=PACKED_FORMAT)
+    stored.format_version, stored.bitmasks = PACKED_FORMAT, []
+    stored.experts = {name: list(module.widths) for name, module in _compact_experts(model).items()}
+    stored.packed = {stored_name(model, name): kind for name, kind in kinds.items()}
+    model.config.quantization_config = stored
+    prepare_for_saving(model)
 
 
 def clear_stored_shapes(model: PreTrainedModel) -> None:

@@ -58,6 +58,8 @@ class Record:
     notes: list[str] = field(default_factory=list)
     #: The FLOPs of a mean calibration sample in the original model and now, if every cut so far counted them.
     flops: list[float] = field(default_factory=list)
+    #: After `quantize`: its "precision", and the "report" from just before, for packed weights cannot be counted.
+    quantization: JsonObject = field(default_factory=dict)
     #: That of the model in memory. It is not saved.
     prefix: str = ""
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..kernels.dispatch import choose_kernel
+from ..kernels.packing import is_packed, unpack
 from ..support import internals
 from . import stock
 from .expert_loop import ExpertObserver, ExpertParts, PostNorm, run_experts
@@ -22,6 +24,7 @@ class CompactExperts(nn.Module):
     [tokens, 2 x width] in that order to activations. If not `has_gate`, it has only the up rows.
     `down_proj`, [atoms, hidden], holds the columns of each expert's down projection as rows.
     `gate_up_proj_bias` is None or a value for each row, and `down_proj_bias` None or [experts, hidden].
+    In a quantized model both matrices are packed: see `kernels/packing.py`.
     `post_norm(outputs, expert_ids)`, if not None, acts on each expert's output before the router's weight does.
     """
 
@@ -67,7 +70,7 @@ class CompactExperts(nn.Module):
         index, weights, limits = _routes(self, hidden_states, top_k_index, top_k_weights)
         if kernel := choose_kernel(self, hidden_states, index):
             return kernel(self, hidden_states, index, weights, limits)
-        return run_experts(hidden_states, index, weights, _parts(self), limits=limits)
+        return run_experts(hidden_states, index, weights, _parts(self, hidden_states), limits=limits)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -89,12 +92,29 @@ def _routes(
     return child_routing(module.widths, index, weights) if child_routing else (index, weights, None)
 
 
-def _parts(module: Any) -> ExpertParts:
+class _Unpacked(Sequence[Tensor]):
+    """Packed matrices, each of which is unpacked when it is asked for, into rows like those of `hidden`."""
+
+    def __init__(self, matrices: Sequence[Tensor], hidden: Tensor) -> None:
+        self.matrices, self.columns, self.dtype = matrices, hidden.shape[-1], hidden.dtype
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def __getitem__(self, index: int) -> Tensor:  # type: ignore[override]
+        return unpack(self.matrices[index], self.columns, self.dtype)
+
+
+def _each_experts(matrix: Tensor, rows: list[int], hidden: Tensor) -> Sequence[Tensor]:
+    return _Unpacked(matrix.split(rows), hidden) if is_packed(matrix) else matrix.split(rows)
+
+
+def _parts(module: Any, hidden: Tensor) -> ExpertParts:
     if isinstance(module, CompactExperts):
         rows, bias = [(1 + module.has_gate) * width for width in module.widths], module.gate_up_proj_bias
         return ExpertParts(
-            module.gate_up_proj.split(rows),
-            module.down_proj.split(list(module.widths)),
+            _each_experts(module.gate_up_proj, rows, hidden),
+            _each_experts(module.down_proj, list(module.widths), hidden),
             module.gate,
             None if bias is None else bias.split(rows),
             None if module.down_proj_bias is None else module.down_proj_bias.unbind(),
@@ -112,6 +132,12 @@ def _parts(module: Any) -> ExpertParts:
     )
 
 
+def expert_matrices(module: nn.Module) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Views of each expert's gate and up projection, and of its down projection, as [out, in]. None may be packed."""
+    parts = _parts(module, torch.empty(0))
+    return parts.gate_up, [rows.T for rows in parts.down]
+
+
 def loop_forward(
     module: Any,
     hidden_states: Tensor,
@@ -121,7 +147,7 @@ def loop_forward(
 ) -> Tensor:
     """Run a stock or compact layer of experts by the reference forward."""
     index, weights, limits = _routes(module, hidden_states, top_k_index, top_k_weights)
-    return run_experts(hidden_states, index, weights, _parts(module), observe, limits)
+    return run_experts(hidden_states, index, weights, _parts(module, hidden_states), observe, limits)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """The heads of one attention sublayer. Query heads that share a key and value head are one unit."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from ..allocation.selection import removable_groups
 from ..runtime.sublayers import HEAD_COUNT, KeptHeads, counts_in_config, kept_heads, set_kept_heads, takes_bias
 from . import layers
 from .base import Slot
@@ -47,13 +49,19 @@ class AttentionHeads(DenseUnits):
         return [self.heads // self.queries_per_unit]
 
     def group_size(self, grouping: Grouping) -> int:
-        return 1
+        """One, unless the user named a quantiser. Then the inputs of the output projection stay whole blocks."""
+        block = grouping.block or 1
+        return block // math.gcd(block, self.head_width * self.queries_per_unit)
 
     def groups(self, grouping: Grouping) -> list[list[int]]:
-        return [[1] * (self.size - 1)]
+        return [removable_groups(self.size, self.group_size(grouping), None)]
+
+    def may_grow_in_gguf(self, width: int) -> bool:
+        return False  # its steps are too coarse to skip any
 
     def explain_floor(self, grouping: Grouping, highest: float) -> str:
-        return f"each attention keeps a key and value head, so the highest possible sparsity is {highest:g}."
+        fewest = "a key and value head" if self.group_size(grouping) == 1 else "one of the quantizer's blocks"
+        return f"each attention keeps {fewest}, so the highest possible sparsity is {highest:g}."
 
     def _blocks(self, producer: nn.Module) -> list[int]:
         """The sizes of the runs of its outputs that each go through all the units once."""

@@ -62,9 +62,13 @@ class DenseUnits(UnitTarget):
     def outgoing(self) -> Tensor:
         return self.consumer.weight[0].T.reshape(self.size, -1)
 
-    def group_size(self, grouping: Grouping) -> int:
+    @property
+    def has_blocks(self) -> bool:
+        return self.in_transformer
+
+    def default_group_size(self, grouping: Grouping) -> int:
         aligned = next((size for size in _FAST_MULTIPLES if 6 * size <= self.size), 1)
-        return grouping.group_size or (aligned if grouping.is_aligned else 1)
+        return max(super().default_group_size(grouping), aligned if grouping.is_aligned else 1)
 
     @property
     def harm_statistics(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels.packing import BLOCK, is_packed, unpack
 from ..offloading.borrowing import carry_placement
 from ..offloading.paging import stored_like
 from ..record.history import Record
@@ -30,7 +31,6 @@ _ALIGNMENT = 8
 class ExpertAtoms(UnitTarget):
     """An atom is a row of an expert's `gate`, the same row of its `up`, their biases, and that column of its `down`."""
 
-    default_group_size = 64
     routed = True
 
     def __init__(self, name: str, module: nn.Module) -> None:
@@ -79,7 +79,7 @@ class ExpertAtoms(UnitTarget):
 
     def refit_source(self) -> Target | None:
         """The covariances of experts wider than the hidden size would outweigh them, and need more tokens."""
-        return self if max(self.widths) <= self.slots()[-1].tensor.numel() // self.size else None
+        return self if max(self.widths) <= self.hidden_size else None
 
     def refitted(self, sums: TargetSums, keep: Tensor) -> list[tuple[Slot, Tensor]]:
         rows = self.outgoing().clone()
@@ -124,6 +124,11 @@ class ExpertAtoms(UnitTarget):
     def outgoing(self) -> Tensor:
         return self._rows(self.slots()[-1])
 
+    def alive(self) -> Tensor:
+        if not is_packed(down := self.slots()[-1].tensor):
+            return super().alive()
+        return unpack(down, down.shape[1] * BLOCK, torch.float32).any(1)
+
     def _spread(self, slot: Slot, values: Tensor) -> tuple[Slot, Tensor]:
         if slot.attribute != "down_proj" and self.flags.has_gate:
             values = values[self._places(slot).flatten().argsort() // 2]
@@ -155,8 +160,7 @@ class ExpertAtoms(UnitTarget):
 
     def reserve(self, model: nn.Module, widths: Sequence[int]) -> None:
         """Put compact experts of these widths in the model, for a checkpoint to fill."""
-        slots = self.slots()
-        hidden = slots[-1].tensor.numel() // self.size
+        slots, hidden = self.slots(), self.hidden_size
         rows = (1 + self.flags.has_gate) * sum(widths)
         shapes = [(rows, hidden), *[(rows,)] * self.flags.has_bias, (sum(widths), hidden)]
         self._replace(model, [slot.tensor.new_empty(shape) for slot, shape in zip(slots, shapes, strict=True)], widths)

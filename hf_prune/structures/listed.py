@@ -18,7 +18,6 @@ from .units import UnitTarget
 class ListedExperts(UnitTarget):
     """The units of all the MLPs, ranked and reported as one layer. Each stays the module that it is."""
 
-    default_group_size = 64
     routed = True
     members: Sequence[DenseUnits]
 
@@ -34,6 +33,10 @@ class ListedExperts(UnitTarget):
 
     def original_size(self, record: Record) -> int:
         return record.original_experts(self.name, self.widths)[1]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.members[0].hidden_size
 
     def incoming(self) -> Tensor:
         return torch.cat([member.incoming() for member in self.members])

@@ -1,5 +1,7 @@
 """Targets whose items are whole units, such as hidden units, filters or experts, which can be taken out."""
 
+import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,10 +14,14 @@ from torch import Tensor, nn
 from ..allocation.selection import removable_groups
 from ..record.history import Record
 from ..support.errors import PruningError
+from .alignment import QUANTIZER_BLOCKS, default_block, may_grow_in_gguf
 from .base import Observation, Slot, Target, TargetSums
 
 #: Beside the energy of a unit's output: the weight of its own first-order effect, and that of its expert's median.
 _FIRST_ORDER_WEIGHT, _MEDIAN_WEIGHT = 0.2, 0.5
+_EXPERT_GROUP = 64
+#: From this width on, a portable layer skips those that may grow in GGUF. A narrower one would have too few left.
+_WIDE = 4 * QUANTIZER_BLOCKS["gguf"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Grouping:
     one_width: bool = False
     #: Whether dense layers, too, go in groups by default, so that their widths run fast.
     is_aligned: bool = False
+    #: The block of the quantiser that the user named.
+    block: int | None = None
 
 
 class UnitTarget(Target):
@@ -37,7 +45,6 @@ class UnitTarget(Target):
     harm_statistics: tuple[str, ...] = ("kl_fisher", "kl_gradient", "routed_activation", "routed_tokens", "harm_scale")
     # In fp64, the order in which batches and processes are added up cannot change a plan.
     sum_dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
-    default_group_size: ClassVar[int] = 1
     #: Whether a router sends each token to some of its experts alone.
     routed: ClassVar[bool] = False
     #: The number of equal runs of its units that must each lose as many as the others.
@@ -100,7 +107,7 @@ class UnitTarget(Target):
 
     def _weight_energies(self, outgoing_squares: Tensor) -> Tensor:
         """The product of the squared norms of each unit's vectors, such as its gate, up and down."""
-        incoming, hidden = self.incoming(), self.slots()[-1].tensor.numel() // self.size
+        incoming, hidden = self.incoming(), self.hidden_size
         norms = [torch.linalg.vector_norm(block, dim=1, dtype=torch.float32) for block in incoming.split(hidden, dim=1)]
         return torch.stack(norms).square().prod(0) * outgoing_squares
 
@@ -134,11 +141,42 @@ class UnitTarget(Target):
         return torch.cat([place < width // self.lanes for place, width in zip(places, widths, strict=True)])
 
     def group_size(self, grouping: Grouping) -> int:
-        return grouping.group_size or self.default_group_size
+        if grouping.block and self.has_blocks:
+            return math.lcm(grouping.group_size or 1, grouping.block)
+        return grouping.group_size or self.default_group_size(grouping)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether quantisers cut its width into blocks, as they do that of a transformer's MLP or expert."""
+        return self.routed
+
+    def default_group_size(self, grouping: Grouping) -> int:
+        """Experts of their own widths go in finer groups, for no quantiser cuts those widths into blocks."""
+        if not self.has_blocks:
+            return 1
+        block = default_block(max(self.widths)) if grouping.one_width or not self.routed else None
+        return block or (_EXPERT_GROUP if self.routed else 1)
 
     def groups(self, grouping: Grouping) -> list[list[int]]:
         """For each expert, the sizes of the groups that it can lose."""
-        return [removable_groups(width, self.group_size(grouping), grouping.min_units) for width in self.widths]
+        groups = [removable_groups(width, self.group_size(grouping), grouping.min_units) for width in self.widths]
+        if grouping.one_width and not grouping.group_size and self.widths[0] >= _WIDE:
+            widths = (self.widths[0] - removed for removed in itertools.accumulate(groups[0]))
+            steps = itertools.pairwise([self.widths[0], *itertools.filterfalse(self.may_grow_in_gguf, widths)])
+            return [[wider - narrower for wider, narrower in steps]] * len(groups)
+        return groups
+
+    def may_grow_in_gguf(self, width: int) -> bool:
+        """Whether, at this width, some type of llama.cpp's would store it in more bytes than it does now."""
+        if not self.has_blocks or self.widths[0] < 2 * QUANTIZER_BLOCKS["gguf"]:
+            return False
+        hidden = self.hidden_size
+        return may_grow_in_gguf(width, self.widths[0], hidden, round(self.unit_parameters() / hidden))
+
+    @property
+    def hidden_size(self) -> int:
+        """The number of weights that read one unit."""
+        return self.slots()[-1].tensor.numel() // self.size
 
     def explain_floor(self, grouping: Grouping, highest: float) -> str:
         """Why no more than the share `highest` can go."""

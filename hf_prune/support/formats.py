@@ -15,7 +15,9 @@ FORMAT_VERSION = 1
 EXPERT_COUNTS_FORMAT = 2
 #: Adds heads and whole sublayers.
 SUBLAYERS_FORMAT = 3
-NEWEST_FORMAT = SUBLAYERS_FORMAT
+#: Adds the packed matrices of `quantize`.
+PACKED_FORMAT = 4
+NEWEST_FORMAT = PACKED_FORMAT
 
 
 def check_format_version(saved: Mapping[str, object], what: str) -> None:

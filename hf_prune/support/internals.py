@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -218,6 +218,18 @@ def clear_quantized_flags(model: PreTrainedModel) -> None:
 def optional_key_patterns(model: PreTrainedModel) -> list[str]:
     """Return regular expressions for the tensors that a complete checkpoint of this model may lack."""
     return [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+
+
+def rename_tied_weights(model: nn.Module, names: Mapping[str, str]) -> None:
+    """Keep parameters tied, in loading and saving, that now have these other names."""
+    for prefix, part in model.named_modules():
+        if isinstance(part, PreTrainedModel):
+            start = f"{prefix}." if prefix else ""
+            own = {
+                old.removeprefix(start): new.removeprefix(start) for old, new in names.items() if old.startswith(start)
+            }
+            part.all_tied_weights_keys = {own.get(a, a): own.get(b, b) for a, b in part.all_tied_weights_keys.items()}
+            part._tied_weights_keys = dict(part.all_tied_weights_keys)
 
 
 def reinitialise(model: PreTrainedModel) -> None:

@@ -40,7 +40,10 @@ def distil(model: PreTrainedModel, student: Student, teacher: Teacher, config: H
     with keeping_random_state():
         torch.manual_seed(config.seed)
         with student.learning() as trained, torch.enable_grad():
-            groups = [{"params": [parameter], "factor": factor} for parameter, factor in trained.items()]
+            groups = [
+                {"params": [parameter for parameter, own in trained.items() if own == factor], "factor": factor}
+                for factor in dict.fromkeys(trained.values())
+            ]
             optimizer = torch.optim.Adam(groups, betas=(0.8, 0.98), eps=1e-12, fused=True)
             bar = logging.tqdm(total=100, desc="Healing", unit="%")
             for step in teacher.steps():

@@ -98,6 +98,8 @@ def _check_healable(model: nn.Module) -> None:
         raise PruningError(f"Healing needs a transformers model without adapters, not this {type(model).__name__}.")
     if (record := read_record(model)) is None or record.pending:
         raise PruningError("Healing needs a model whose pruning is finished. Pass that first, and the teacher second.")
+    if record.quantization:
+        raise PruningError("Packed weights cannot be trained. Heal the model first, and quantize it then.")
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise PruningError("Weights that were made under torch.inference_mode() cannot be trained. Prune outside it.")
     check_in_memory(model)

@@ -16,11 +16,15 @@ from ..kernels.matmul import is_plain
 from ..runtime.running import input_device
 from ..runtime.sparse import SparseLinear
 from ..runtime.undo import free_bytes, trial
+from ..runtime.zeros import keepers_of
 from ..structures import layers
+from ..structures.experts import ExpertAtoms
+from ..structures.routed import routed_layers
 from ..structures.weights import inner_layers
 from ..support import internals
 from ..support.errors import PruningError
 from ..support.shadows import allow_shadows, shadowed
+from .expert_adapters import ExpertAdapters
 
 _ADAPTER = "default"
 #: The deviation of the weights that a learning rate is given for.
@@ -121,7 +125,7 @@ class AllWeights:
 
 
 class Adapters:
-    """peft's LoRA on the linear layers and convolutions. It needs little memory beside the model's."""
+    """peft's LoRA on linear layers and convolutions, and our own on fused experts. It needs little memory."""
 
     default_learning_rate = 5e-4
 
@@ -137,6 +141,14 @@ class Adapters:
         }
         if not self.layers:
             raise PruningError(f"This {type(model).__name__} has no plain linear layer or convolution to adapt.")
+        #: An adapter would fill in the zeros of masked experts.
+        self.routed = [
+            layer
+            for layer in routed_layers(model)
+            if isinstance(layer, ExpertAtoms)
+            and not (layer.refusal or layers.unusable(layer.module, "down_proj") or keepers_of(layer.module))
+        ]
+        self._of_experts: list[ExpertAdapters] = []
         #: For each layer, a function that gives its update. Together they would be as large as the layers.
         self._updates: dict[nn.Module, Callable[[], Tensor]] = {}
 
@@ -149,7 +161,13 @@ class Adapters:
                 adapted = model.get_submodule(name)
                 adapted.set_scale(_ADAPTER, _relative_size(layer.get_parameter("weight")))
                 self._updates[layer] = functools.partial(adapted.get_delta_weight, _ADAPTER)
-            yield {parameter: 1.0 for parameter in model.parameters() if parameter.requires_grad}
+            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            self._of_experts = [ExpertAdapters(layer, self.rank, _relative_size) for layer in self.routed]
+            with contextlib.ExitStack() as stack:
+                for adapters in self._of_experts:
+                    stack.enter_context(adapters.attached())
+                    trained += adapters.parameters()
+                yield dict.fromkeys(trained, 1.0)
         finally:  # even if peft stopped half way
             for name, layer in self.layers.items():
                 model.set_submodule(name, layer)
@@ -184,8 +202,12 @@ class Adapters:
                 allow_shadows(layer)
                 replacement = functools.partial(forward, layer, internals.current_forward(layer))
                 stack.enter_context(internals.replaced_forward(layer, replacement))
+            for adapters in self._of_experts:
+                stack.enter_context(adapters.as_if_merged(strength))
             yield
 
     def merge(self, strength: float) -> None:
         for layer in self._updates:
             layer.get_parameter("weight").copy_(self._weight(layer, strength))
+        for adapters in self._of_experts:
+            adapters.merge(strength)

@@ -10,6 +10,7 @@ from ..checkpoint.companions import companions_of, save_companions
 from ..checkpoint.pretrained import load_processor
 from ..config import PruningConfig
 from ..engine.job import PruningJob
+from ..engine.quantizing import check_quantizable, quantize_in_place
 from ..engine.sharing import calibrate_for_all
 from ..engine.trimming import TrimmingJob
 from ..evaluation import Baseline, Evaluation, Results
@@ -29,10 +30,17 @@ class Healing:
 
 
 class Workflow:
-    """Prunes `model` in place. The files that will be saved with it are found now, so that a fault shows early."""
+    """Prunes `model` in place, and quantises it to any `precision`.
 
-    def __init__(self, model: PreTrainedModel, config: PruningConfig, cache: str | bool = True) -> None:
-        self.model, self.config, self.cache = model, config, cache
+    The files that will be saved with it are found now, so that a fault shows early.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, config: PruningConfig, cache: str | bool = True, precision: str | None = None
+    ) -> None:
+        self.model, self.config, self.cache, self.precision = model, config, cache, precision
+        if precision is not None:
+            check_quantizable(model, precision)
         self.processor = load_processor(model.config.name_or_path)
         self.companions = companions_of(model, with_processor=True)
 
@@ -53,7 +61,7 @@ class Workflow:
             check_in_memory(model)
         baseline = self._trim(trimming, calibration, evaluation) if trimming else None
         if config is None:
-            return baseline.compare(model) if baseline else None
+            return self._finish(baseline)
         if cache_statistics:
             statistics = calibrate_for_all(model, [config], calibration, processor)
         else:
@@ -72,7 +80,12 @@ class Workflow:
             self.config = job.request.config  # with the defaults that depend on the model
         if teacher:
             heal(model, teacher)
-        return baseline.compare(model) if baseline else None
+        return self._finish(baseline)
+
+    def _finish(self, baseline: Baseline | None) -> Results | None:
+        if self.precision:
+            quantize_in_place(self.model, self.precision)
+        return baseline.compare(self.model) if baseline else None
 
     def _trim(self, config: PruningConfig, calibration: object, evaluation: Evaluation | None) -> Baseline | None:
         """Trim the vocabulary, after measuring the whole model. A teacher comes later, and so has the new ids."""

@@ -161,3 +161,25 @@ def test_other_models_get_their_quantizer_untouched(tmp_path):
     model = tiny.load("llama", tmp_path, quantization_config=int8())
     assert not any(map(callable, vars(model.hf_quantizer).values()))
     assert "hf_prune" not in model.config.to_json_string()
+
+
+OTHER_QUANTIZERS = {
+    "bitsandbytes 8": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
+    "bitsandbytes 4": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "quanto": lambda: transformers.QuantoConfig("int8"),
+}
+
+
+@pytest.mark.parametrize("quantizer", OTHER_QUANTIZERS)
+@pytest.mark.parametrize(("family", "structure"), [("llama", "unit"), ("granitemoe", "unit"), ("bert", "all")])
+def test_bitsandbytes_and_quanto_load_a_compact_model_of_default_widths(family, structure, quantizer, tmp_path):
+    model = tiny.build(family, hidden_size=128, intermediate_size=512, initializer_range=0.03, num_labels=32)
+    apply_pruning(model, RandomConfig(size=0.6, structure=structure)).save_pretrained(tmp_path)
+    quantized = tiny.load(family, tmp_path, quantization_config=OTHER_QUANTIZERS[quantizer]())
+    assert any(type(module).__module__.startswith(("bitsandbytes", "optimum")) for module in quantized.modules())
+    can_save = quantizer != "quanto"  # transformers cannot save its models
+    if can_save:  # before it runs, for bitsandbytes then rearranges its weights for the CPU
+        quantized.save_pretrained(tmp_path / "quantized")
+    logits, expected = tiny.logits(quantized), tiny.logits(model)
+    assert 0 < (logits - expected).norm() / expected.norm() < 0.4
+    assert not can_save or torch.equal(tiny.logits(tiny.load(family, tmp_path / "quantized")), logits)

@@ -28,6 +28,7 @@ CASES = {
         "sublayers": ("llama", {"method": "fisher", "flops": 0.5, "group_size": 1}),
         "counters": ("gpt2", {"method": "magnitude", "sparsity": 0.5, "structure": "head"}),
     },
+    4: {"packed": ("granitemoe", UNITS)},
 }
 
 
@@ -41,12 +42,15 @@ def build(family, **sizes):
 
 def write(version, root):
     for name, (family, settings) in CASES[version].items():
-        model = build(family, **(HEADS if version == 3 else {}))
+        model = build(
+            family, **{3: HEADS, 4: {"hidden_size": 32, "vocab_size": 32, "num_hidden_layers": 1}}.get(version, {})
+        )
         config, folder = hf_prune.PruningConfig.from_dict(settings), root / name
         if name in ("experts", "sublayers"):
             model.save_pretrained(folder / "unpruned")
             hf_prune.calibrate(model, config, IDS).save_pretrained(folder)
-        hf_prune.apply_pruning(model, config, IDS).save_pretrained(folder)
+        hf_prune.apply_pruning(model, config, IDS)
+        (hf_prune.quantize(model, "int4") if version == 4 else model).save_pretrained(folder)
         config.save_pretrained(folder)
         save_file({"logits": model(IDS[:1]).logits.detach()}, folder / "expected.safetensors")
     for file in root.rglob("generation_config.json"):

@@ -89,3 +89,14 @@ def test_a_refusal_is_one_message_and_leaves_no_files(command, extra, message, t
     assert main([*command, *extra]) == 1
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "text.txt"]
+
+
+def test_a_quantized_model_is_measured_gets_a_card_and_can_be_measured_again(command, tmp_path, capsys):
+    texts, out = ["--eval-text", "python:held-out", "--eval-samples", "2", "--eval-length", "32"], tmp_path / "out"
+    assert main([*command, "--sparsity", "25%", "--quantize", "int4", "--heal", "samples=4", "length=16", *texts]) == 0
+    assert "quantized to int4" in capsys.readouterr().out
+    card = (out / "README.md").read_text()
+    assert "quantized to int4" in card and "Its weights are packed" in card
+    assert main(["inspect", str(out), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sparsity"] == 0.25
+    assert main(["eval", str(out), "--unpruned", str(tmp_path / "model"), *texts, "--card"]) == 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from hf_prune.kernels.packing import BLOCK_BYTES, pack
 from hf_prune.runtime.experts import CompactExperts, loop_forward
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -32,21 +33,24 @@ KINDS = {
 }
 
 
-def build(widths, hidden, kind="swiglu", dtype=torch.float32, device="cuda"):
+def build(widths, hidden, kind="swiglu", dtype=torch.float32, device="cuda", block=None):
     torch.manual_seed(0)
     gate, has_gate, biased = KINDS[kind]
     atoms = sum(widths)
     rows = atoms * (1 + has_gate)
     matrices = torch.randn(rows, hidden) / hidden**0.5, torch.randn(atoms, hidden) / 8
     biases = (torch.randn(rows), torch.randn(len(widths), hidden)) if biased else ()
-    return CompactExperts(*matrices, widths, gate, *biases).to(device, dtype)
+    layer = CompactExperts(*matrices, widths, gate, *biases).to(device, dtype)
+    for name in ("gate_up_proj", "down_proj") if block else ():
+        setattr(layer, name, torch.nn.Parameter(pack(getattr(layer, name), block), requires_grad=False))
+    return layer
 
 
-def route(layer, tokens, top_k):
+def route(layer, tokens, top_k, size=None, dtype=None):
     """Uneven choices, with the two indices past the last expert among them. All three tensors have gaps."""
     like, choices = layer.down_proj, layer.num_experts + 2
     weights, index = (torch.rand(tokens, choices) + torch.rand(choices) / 2).to(like.device).topk(top_k + 1)
-    hidden = torch.randn(tokens, 2 * like.shape[1]).to(like)
+    hidden = torch.randn(tokens, 2 * (size or like.shape[1])).to(like.device, dtype or like.dtype)
     return hidden[:, ::2], index[:, :top_k], weights[:, :top_k]
 
 
@@ -69,5 +73,8 @@ if __name__ == "__main__":
             layer = build([1, 70, 19], 40, kind, dtype, "cpu")
             check(gpu_experts.forward, layer, *route(layer, tokens, 2))
         print(kind)
+    for block, kind, tokens in zip(BLOCK_BYTES, KINDS, (1, 40), strict=False):
+        layer = build([1, 70, 19], 72, kind, device="cpu", block=block)
+        check(gpu_experts.forward, layer, *route(layer, tokens, 2, 72, torch.float32))
     layer = build([3], 8, device="cpu")  # few pairs, but more of them for one expert than a tile holds
     check(gpu_experts.forward, layer, torch.randn(18, 8), torch.zeros(18, 1, dtype=torch.int32), torch.rand(18, 1))

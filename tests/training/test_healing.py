@@ -299,3 +299,23 @@ def test_inference_mode_matters_only_if_weights_were_made_in_it(healing):
         assert heal(outside, teacher, few_tokens(100), healing).config.hf_prune["healing"][0]["strength"]
         with pytest.raises(PruningError, match="inference_mode"):
             heal(apply_pruning(inside, config), teacher, few_tokens(8), healing)
+
+
+@pytest.mark.parametrize("layout", ["compact", "portable", "masked"])
+@pytest.mark.parametrize("family", families.installed("granitemoe", "gpt_oss", "nemotron_h"))
+def test_adapters_train_the_experts_and_merge_as_they_were_tried(family, layout):
+    model = apply_pruning(families.build(family), dataclasses.replace(ATOMS, layout=layout))
+    student, before = students.Adapters(model, rank=2), tiny.snapshot(model)
+    with measuring(model), torch.no_grad():
+        with student.learning() as trained:
+            for parameter in trained:
+                parameter.normal_(std=0.03)
+            adapted = tiny.logits(model)
+        with student.as_if_merged(1):
+            tried = tiny.logits(model)
+        assert tiny.same_state(model, before)
+        student.merge(1)
+    torch.testing.assert_close(tried, adapted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(tiny.logits(model), tried, atol=1e-4, rtol=1e-4)
+    name = next(name for name in before if name.endswith("experts.down_proj"))
+    assert torch.equal(model.state_dict()[name], before[name]) == (layout == "masked")

@@ -11,16 +11,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...checkpoint.companions import companions_of, save_companions
 from ...checkpoint.pretrained import load_config, load_model, load_processor, with_pipeline
 from ...data.processors import media_of, takes
-from ...layouts.stored import BESIDE_QUANTIZER, NAME
 from ...support.errors import PruningError
 from ...support.sentence import embedder_of
 from .. import samples
+from ..plain import check_plain
 
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(\w+_)?experts")
 
 
 @torch.no_grad()
-def export(name: str, folder: Path, quantize: str | None, check_data: object) -> str:
+def export(name: str, folder: Path, quantize: str | None, check_data: object, calibration: object) -> str:
+    if calibration is not None:
+        raise PruningError("ONNX needs no calibration. --check-data takes real inputs to check it on.")
     if quantize not in (None, "int8"):
         raise PruningError(f"ONNX takes --quantize int8, not {quantize!r}.")
     _check_config(load_config(name))
@@ -57,9 +59,7 @@ def _check_config(config: PreTrainedConfig) -> None:
         counts = [value for key, value in part.to_dict().items() if _EXPERT_COUNT.fullmatch(key)]
         if any(count not in (None, 0, 1) for count in counts):
             raise PruningError(f"{config.model_type} is a mixture of experts. Only dense models export to ONNX.")
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", NAME)
-    if method != NAME or hasattr(config, BESIDE_QUANTIZER):
-        raise PruningError(f"This model is quantized by {method}. Export the plain one, with --quantize int8.")
+    check_plain(config)
 
 
 def _check_model(model: PreTrainedModel, quantize: str | None) -> None:
