@@ -115,7 +115,7 @@ def restore_shapes(model: Model) -> Model:
 def quantize(model: Model, precision: str) -> Model:
     """Store a pruned model's matrices in "int8" or "int4", in place, and return it. After an error it is as it was.
 
-    They stay packed in memory and on disk, compact experts included. Prune and heal first: neither can follow.
+    They stay packed in memory and on disk, compact experts included. Prune, heal and merge adapters first.
     """
     quantize_in_place(unwrapped(model), precision)
     return model

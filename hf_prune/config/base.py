@@ -105,6 +105,8 @@ class PruningConfig(DerivedDefaults):
             raise PruningError(f'group_size and min_units need structure="unit", not {self.structure!r}.')
         if self.quantizer is not None:
             check_choice("quantizer", self.quantizer, QUANTIZER_BLOCKS)
+            if not self.changes_shapes:
+                raise PruningError(f"quantizer chooses widths, and structure={self.structure!r} changes none.")
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_type(field.name, getattr(self, field.name), bool)
@@ -157,7 +159,7 @@ class PruningConfig(DerivedDefaults):
         self.fill_default("sparsity", implied)
 
     def _check_layout(self) -> None:
-        is_for_gguf = self.quantizer == "gguf" and self.changes_shapes
+        is_for_gguf = self.quantizer == "gguf"
         self.fill_default("layout", "portable" if is_for_gguf else default_layout(self.changes_shapes))
         layout, structures = layout_for(self.layout, self.routing), self.chosen_structures()
         one_shape = layout.one_shape and self.changes_shapes

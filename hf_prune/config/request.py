@@ -69,6 +69,7 @@ class Request:
                 layout.one_shape and config.changes_shapes,
                 config.measure != "sparsity",
                 QUANTIZER_BLOCKS.get(str(config.quantizer)),
+                layout.removes_items,
             ),
             pattern=config.pattern,
             by_use=config.budget == "active",

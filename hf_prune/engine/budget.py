@@ -70,6 +70,19 @@ class SparsityBudget:
             self._follow_experts()
         self.is_empty = not (any(pool.amount for pool in self.pools) or (goal.by_use and goal.sparsity))
 
+    @property
+    def miss(self) -> float:
+        """About how far from the request whole groups will leave the sparsity."""
+        surplus = original = 0
+        for pool in filter(lambda pool: pool.units, self.pools):
+            step = pool.units[0].group_size(self.goal.grouping)
+            removed = round(pool.amount / step) * step
+            if not self.goal.is_global:
+                removed = pool.units[0].size - self._even_width(pool) * len(pool.units[0].widths)
+            surplus += removed - pool.amount
+            original += sum(target.original_size(self.record) for target in pool.units)
+        return abs(surplus) / max(original, 1)
+
     def _pool(self, targets: Sequence[Target]) -> _Pool:
         original = present = zeroed = removable = step = 0
         grouping = self.goal.grouping

@@ -71,6 +71,7 @@ class EvenExpertsBudget:
             shapes = safe
         best = min(shapes, key=error)
         self.shapes = [s for s in shapes if error(s) <= error(best) + _TOLERANCE and s.atoms < self.present]
+        self.miss = error(best)
         self.is_empty = best.atoms >= self.present
 
     def _possible_drops(self, model: nn.Module) -> range:

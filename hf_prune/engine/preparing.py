@@ -1,6 +1,8 @@
 """What every way of pruning does first: find the targets, and refuse a goal or a layout that they cannot have."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,9 +13,9 @@ from ..calibration.batches import Batch
 from ..calibration.blockwise import inference
 from ..calibration.objective import prediction
 from ..calibration.samples import one_of_each_kind
-from ..config import Request
+from ..config import Goal, Request
 from ..layouts.stored import check_not_quantized
-from ..record.history import new_record
+from ..record.history import Record, new_record
 from ..structures.base import Candidate, Target
 from ..structures.find import find_targets
 from ..structures.structure import by_structure
@@ -25,6 +27,9 @@ from .even_experts import EvenExpertsBudget
 from .limits import limit_for
 
 _NAMES_SHOWN = 3
+#: How far from the requested sparsity the default widths may be with no note, and at all.
+_QUIET_MISS, _MOST_MISS = 0.03, 0.125
+_FINER_GROUPS = (64, 32, 1)
 
 
 def leave_whole(reasons: Mapping[Candidate, str], notes: list[str]) -> None:
@@ -106,13 +111,35 @@ def checked_budget(
     """With `clamp`, a sparsity that the floors forbid stops at them."""
     goal, record = request.goal, new_record(model)
     units = [target for target in targets if isinstance(target, UnitTarget)]
-    wholes = {target: whole for target in units if (whole := target.whole_experts(model))}
     budget: Budget
-    if not goal.counts_items:
-        budget = CostBudget(model, units, goal, limit_for(model, units, request, batches))
-    elif goal.grouping.one_width and not goal.keep_experts and len(wholes) == len(targets):
-        budget = EvenExpertsBudget(model, wholes, goal, record)
+    if goal.counts_items:
+        budget = _in_whole_blocks(model, targets, goal, record, clamp)
     else:
-        budget = SparsityBudget(targets, goal, record, clamp)
+        budget = CostBudget(model, units, goal, limit_for(model, units, request, batches))
     request.layout.check_widths(model, targets, budget.fixed_widths())
     return budget
+
+
+def _in_whole_blocks(
+    model: nn.Module, targets: Sequence[Target], goal: Goal, record: Record, clamp: bool
+) -> SparsityBudget | EvenExpertsBudget:
+    """Default widths suit quantisers. Finer groups take over where those would remove nothing, or miss by far."""
+    units = [target for target in targets if isinstance(target, UnitTarget)]
+    wholes = {target: whole for target in units if (whole := target.whole_experts(model))}
+
+    def in_groups_of(size: int | None) -> SparsityBudget | EvenExpertsBudget:
+        own = dataclasses.replace(goal, grouping=dataclasses.replace(goal.grouping, group_size=size))
+        if own.grouping.one_width and not own.keep_experts and len(wholes) == len(targets):
+            return EvenExpertsBudget(model, wholes, own, record)
+        return SparsityBudget(targets, own, record, clamp)
+
+    if goal.grouping.group_size or goal.grouping.block or not any(t.is_aligned(goal.grouping) for t in units):
+        return in_groups_of(goal.grouping.group_size)
+    *coarser, finest = None, *(_FINER_GROUPS[:1] if any(target.routed for target in units) else _FINER_GROUPS)
+    for size in coarser:
+        with contextlib.suppress(PruningError):  # it is out of reach
+            if (budget := in_groups_of(size)).miss <= min(_MOST_MISS, 0.9 * goal.sparsity):
+                if budget.miss > _QUIET_MISS:
+                    budget.notes.append("The widths are the nearest that suit quantizers. group_size can come nearer.")
+                return budget
+    return in_groups_of(finest)

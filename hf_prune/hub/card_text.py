@@ -79,11 +79,15 @@ def _summary(model: PreTrainedModel, record: Record, report: PruningReport, lice
             f"Its vocabulary keeps {report.tokens_after:,} of {report.tokens_before:,} tokens, so it works only with "
             "its own tokenizer, and text unlike the calibration's does worse. "
         )
+    packing = ""
+    if record.quantization:
+        precision = markdown_text(record.quantization["precision"])
+        packing = f"It is also quantized to {precision}, and its size and scores are of both. "
     return (
         f"This is {origin}, pruned with hf_prune by the method {markdown_text(report.method)}. {requested} was "
         f"requested. {report.sparsity:.1%} of the targets is gone, which is {report.model_sparsity:.1%} of the whole "
         f"model, and it takes {format_bytes(report.bytes_after)} in place of {format_bytes(report.bytes_before)}. "
-        f"{tokens}{flops}{terms}"
+        f"{packing}{tokens}{flops}{terms}"
     )
 
 

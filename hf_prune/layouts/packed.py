@@ -10,7 +10,7 @@ from transformers.utils import logging
 
 from ..kernels.packing import BLOCK_BYTES, pack
 from ..runtime.experts import CompactExperts, is_experts
-from ..runtime.packed import PackedEmbedding, PackedLinear
+from ..runtime.packed import PackedEmbedding, PackedLinear, embedding_scale
 from ..runtime.sparse import SparseLinear
 from ..runtime.zeros import keepers_of, release_zeros
 from ..structures import layers
@@ -22,8 +22,8 @@ from ..support.errors import PruningError
 
 def is_packable_layer(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D | nn.Embedding]:
     """A subclass may do more in its forward than the packed layer would."""
-    if type(module) is nn.Embedding:
-        return module.max_norm is None
+    if isinstance(module, nn.Embedding):
+        return embedding_scale(module) is not None
     return type(module) in (nn.Linear, SparseLinear, Conv1D)
 
 
@@ -46,7 +46,7 @@ def pack_modules(model: nn.Module, kinds: Mapping[str, str]) -> None:
                 shared[source] = nn.Parameter(pack(matrix, kind), requires_grad=False)
             given = shared[source], matrix.shape[1], matrix.dtype
             new = (
-                PackedEmbedding(*given, module.padding_idx)
+                PackedEmbedding(*given, module)
                 if isinstance(module, nn.Embedding)
                 else PackedLinear(*given, module.bias)
             )

@@ -56,8 +56,9 @@ class AttentionHeads(DenseUnits):
     def groups(self, grouping: Grouping) -> list[list[int]]:
         return [removable_groups(self.size, self.group_size(grouping), None)]
 
-    def may_grow_in_gguf(self, width: int) -> bool:
-        return False  # its steps are too coarse to skip any
+    @property
+    def has_blocks(self) -> bool:
+        return False  # its units are heads
 
     def explain_floor(self, grouping: Grouping, highest: float) -> str:
         fewest = "a key and value head" if self.group_size(grouping) == 1 else "one of the quantizer's blocks"

@@ -36,6 +36,8 @@ class Grouping:
     is_aligned: bool = False
     #: The block of the quantiser that the user named.
     block: int | None = None
+    #: False if units are only set to zero.
+    changes_widths: bool = True
 
 
 class UnitTarget(Target):
@@ -150,11 +152,13 @@ class UnitTarget(Target):
         """Whether quantisers cut its width into blocks, as they do that of a transformer's MLP or expert."""
         return self.routed
 
+    def is_aligned(self, grouping: Grouping) -> bool:
+        """Whether its default widths are whole blocks. No quantiser cuts the widths of compact experts into blocks."""
+        is_cut = grouping.one_width if self.routed else self.has_blocks and grouping.changes_widths
+        return is_cut and default_block(max(self.widths)) is not None
+
     def default_group_size(self, grouping: Grouping) -> int:
-        """Experts of their own widths go in finer groups, for no quantiser cuts those widths into blocks."""
-        if not self.has_blocks:
-            return 1
-        block = default_block(max(self.widths)) if grouping.one_width or not self.routed else None
+        block = default_block(max(self.widths)) if self.is_aligned(grouping) else None
         return block or (_EXPERT_GROUP if self.routed else 1)
 
     def groups(self, grouping: Grouping) -> list[list[int]]:
@@ -181,9 +185,12 @@ class UnitTarget(Target):
     def explain_floor(self, grouping: Grouping, highest: float) -> str:
         """Why no more than the share `highest` can go."""
         size = self.group_size(grouping)
+        way_out = (
+            "The quantizer's blocks set that." if grouping.block else "A smaller group_size or min_units raises it."
+        )
         return (
             f"with at least {grouping.min_units or size} units left in each expert or layer, in groups of {size}, "
-            f"the highest possible sparsity is {highest:g}. A smaller group_size or min_units raises it."
+            f"the highest possible sparsity is {highest:g}. {way_out}"
         )
 
     def whole_experts(self, model: nn.Module) -> "UnitTarget | None":

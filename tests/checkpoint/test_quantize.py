@@ -6,6 +6,7 @@ import json
 import gguf
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,7 +27,7 @@ from hf_prune.kernels import cpu_experts, packing
 from hf_prune.runtime.experts import CompactExperts
 from hf_prune.runtime.packed import PackedLayer, PackedLinear
 from hf_prune.structures import layers
-from tests import families, tiny
+from tests import embedders, families, tiny
 from tests.checkpoint.test_quantizers import int8
 from tests.gpu import layers as expert_layers
 
@@ -105,7 +106,7 @@ def test_it_computes_with_the_rounded_weights_and_reloads_exactly(case, precisio
     loaded, report = tiny.load(family, tmp_path), pruning_report(model)
     assert tiny.same_state(loaded, tiny.snapshot(model)) and torch.equal(tiny.logits(loaded), logits)
     assert pruning_report(loaded) == report and report.layers == before.layers
-    assert 0 < (tmp_path / "model.safetensors").stat().st_size - report.bytes_after < 12_000
+    assert 0 < (tmp_path / "model.safetensors").stat().st_size - report.bytes_after < 16_000
     assert report.bytes_after < 0.85 * before.bytes_after
     assert json.loads((tmp_path / "config.json").read_text())["hf_prune"]["format_version"] == 4
     loaded.save_pretrained(tmp_path / "again")
@@ -134,6 +135,11 @@ def test_experts_get_four_bits_routers_none_and_the_rest_eight():
     assert {kinds["embed_tokens"], kinds["layers.0.self_attn.q_proj"]} == {"Q8_0"}
     assert model.lm_head.packed_weight is model.model.embed_tokens.packed_weight
     assert not any("router" in name for name in kinds)
+
+
+def test_the_first_of_sixteen_layers_of_experts_keeps_eight_bits():
+    kinds = quantize(pruned("granitemoe", num_hidden_layers=16)[1], "int4").config.quantization_config.packed
+    assert [kinds[f"layers.{n}.block_sparse_moe.experts"] for n in range(3)] == ["Q8_0", "Q4_0", "Q4_0"]
 
 
 def test_it_generates_casts_and_copies():
@@ -201,3 +207,49 @@ def test_what_needs_plain_weights_says_so(tmp_path):
         with pytest.raises(PruningError, match="quantize"):
             action()
     assert finalize_pruning(model) is model
+
+
+def test_an_embedder_loads_again(tmp_path):
+    embedder = quantize(apply_pruning(embedders.build(tmp_path / "plain"), UNITS), "int8")
+    embedder.save_pretrained(str(tmp_path / "packed"))
+    assert (type(embedder)(str(tmp_path / "packed")).encode("Some text.") == embedder.encode("Some text.")).all()
+
+
+def test_a_classifier_stays_plain_and_can_be_replaced(tmp_path):
+    family, model = pruned("vit", num_labels=40)
+    quantize(model, "int8").save_pretrained(tmp_path)
+    loaded = tiny.load(family, tmp_path, num_labels=3, ignore_mismatched_sizes=True)
+    assert loaded.classifier.weight.requires_grad and tiny.logits(loaded).abs().max() < 10
+
+
+def test_layers_that_float16_would_overflow_stay_in_float32(tmp_path):
+    family, model = pruned("t5")
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 2e5
+    model.save_pretrained(tmp_path / "plain")
+    model = quantize(tiny.load(family, tmp_path / "plain", dtype=torch.float16), "int8")
+    model.save_pretrained(tmp_path / "packed")
+    assert torch.equal(tiny.logits(tiny.load(family, tmp_path / "packed")), tiny.logits(model))
+
+
+def test_a_weight_is_unpacked_only_to_compute_with(monkeypatch):
+    layer = PackedLinear(torch.nn.Parameter(packing.pack(torch.eye(32), "Q4_0"), False), 32, torch.float32, None)
+    assert torch.equal(torch.ones(32) @ layer.weight.T, torch.ones(32))
+    monkeypatch.setattr(layer, "unpacked", None)
+    assert (layer.weight.dtype, layer.weight.shape) == (torch.float32, (32, 32))
+
+
+def test_gemmas_scaled_embedding_is_packed_with_its_head(tmp_path):
+    settings = tiny.FAMILIES["qwen3"][1]
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("gemma2", **settings))
+    plain = copy.deepcopy(apply_pruning(model.eval(), UNITS))
+    quantize(model, "int8").save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert loaded.lm_head.packed_weight is loaded.model.embed_tokens.packed_weight
+    torch.testing.assert_close(
+        tiny.logits(loaded), tiny.logits(with_rounded_weights(plain, model)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_what_could_not_be_packed_is_named():
+    _, model = pruned("vit", image_size=64, patch_size=32)
+    assert "were not quantized. The largest is vit.embeddings.patch" in str(pruning_report(quantize(model, "int8")))

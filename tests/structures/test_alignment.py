@@ -85,3 +85,27 @@ def test_the_setting_is_checked_and_saved_only_if_it_is_given():
     config = FisherConfig(sparsity=0.5, quantizer="gguf")
     assert PruningConfig.from_dict(config.to_dict()) == config
     assert "quantizer" not in FisherConfig(sparsity=0.5).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "settings"),
+    [
+        ("granitemoe", 512, {"sparsity": 0.1, "layout": "portable"}),
+        ("granitemoe", 1024, {"sparsity": 0.1, "layout": "portable", "keep_experts": True}),
+        ("llama", 512, {"sparsity": 0.1, "layout": "portable"}),
+        ("llama", 1536, {"sparsity": 0.05, "layout": "portable"}),
+        ("llama", 1536, {"sparsity": 0.04, "scope": "layer"}),
+        ("llama", 1536, {"sparsity": 0.02, "layout": "masked"}),
+        ("llama", 1536, {"sparsity": 0.01}),
+        ("llama", 512, {"sparsity": 0.9}),
+    ],
+)
+def test_finer_groups_take_over_where_whole_blocks_would_remove_nothing_or_refuse(family, width, settings):
+    _, report = widths(family, RandomConfig(structure="unit", **settings), intermediate_size=width, hidden_size=256)
+    assert report.sparsity > 0 and abs(report.sparsity - settings["sparsity"]) < 0.03
+
+
+def test_the_report_says_if_whole_blocks_miss_the_request():
+    config = RandomConfig(sparsity=0.1, structure="unit", layout="portable")
+    found, report = widths("llama", config, intermediate_size=1536)
+    assert found == {1280} and "group_size can come nearer" in str(report)

@@ -20,7 +20,8 @@ from .tools import CONVERTER, IMATRIX, QUANTIZE, LlamaCpp
 _IGNORE_IMPORTANCE = ("Q8_0", "F16", "BF16", "F32")
 _NEED_IMPORTANCE = re.compile(r"IQ[12]_\w+|IQ3_XX?S|Q2_K_S")
 _IMPORTANCE_FILE = "importance.gguf"
-_HUB_FILES = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "README.md"]
+#: What the converter reads beside the weights, which `load_convertible` has fetched.
+_HUB_FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "README.md"]
 
 
 def uses_importance(kind: str) -> bool:

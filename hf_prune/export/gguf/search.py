@@ -14,6 +14,7 @@ from ...calibration.statistics import as_statistics
 from ...checkpoint.companions import companions_of, save_companions
 from ...config import PruningConfig
 from ...config.amounts import size_in_bytes
+from ...engine.job import PruningJob
 from ...engine.sharing import calibrate_for_all
 from ...report import pruning_report
 from ...support.cache import Cache
@@ -64,6 +65,7 @@ def search_sizes(
     importance = ChunkedText.drawn(model, tokenizer, calibration, IMPORTANCE_SAMPLES)
     texts = {domain: ChunkedText.drawn(model, tokenizer, data, samples) for domain, data in held_out.items()}
     companions = companions_of(model, with_processor=True)
+    configs = _within_reach(model, configs, calibration, result.notes)
     del model
     calibrate = calibrate_for_all(load(), configs, calibration, tokenizer)
 
@@ -98,6 +100,22 @@ def search_sizes(
         largest = format_bytes(max(result.sizes.values()))
         raise PruningError(f"No file fits in {largest}. Allow a larger size, a smaller type or a higher sparsity.")
     return result
+
+
+def _within_reach(
+    model: PreTrainedModel, configs: Sequence[PruningConfig], calibration: object, notes: list[str]
+) -> list[PruningConfig]:
+    """The configs that the model allows. Each of the others gets a note."""
+    allowed = []
+    for config in configs:
+        try:
+            PruningJob(model, config, calibration, None)
+            allowed.append(config)
+        except PruningError as error:
+            notes.append(f"Left out {config.method} at {config.sparsity:.0%}: {error}")
+    if not allowed:
+        raise PruningError(notes[0])
+    return allowed
 
 
 def _in_bytes(size: object) -> int:

@@ -49,6 +49,7 @@ class SizeSearch:
     #: Each size as the user wrote it, and in bytes.
     sizes: dict[str, int]
     candidates: list[Candidate] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @staticmethod
     def file_name(size: str) -> str:
@@ -81,14 +82,20 @@ class SizeSearch:
         return ["model", "type", "size", *(f"{domain} KL" for domain in self.candidates[0].harms)], rows
 
     def __str__(self) -> str:
-        return "\n".join([format_table(*self.table()), "", *map(self.verdict, self.sizes)])
+        return "\n".join([format_table(*self.table()), "", *self.notes, *map(self.verdict, self.sizes)])
 
     def save(self, folder: Path) -> None:
         """Write results.json, results.md and the plot."""
         best = {size: dataclasses.asdict(found) if (found := self.best(size)) else None for size in self.sizes}
         write_versioned({"best": best, **dataclasses.asdict(self)}, folder, "results.json")
         verdicts = [markdown_text(self.verdict(size)) for size in self.sizes]
-        parts = [*verdicts, markdown_table(*self.table()), _NOTE, "![KL against bytes](curve.png)"]
+        parts = [
+            *verdicts,
+            markdown_table(*self.table()),
+            _NOTE,
+            *map(markdown_text, self.notes),
+            "![KL against bytes](curve.png)",
+        ]
         (folder / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
         with panels(folder / "curve.png", 1, size=(5.5, 3.8)) as grid:
             self.draw(grid[0, 0])
