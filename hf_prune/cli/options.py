@@ -20,7 +20,8 @@ from ..evaluation import Evaluation, Task
 from ..evaluation.domains import named_texts
 from ..support.checks import check_keys
 from ..support.errors import PruningError
-from .recipe_sections import calibrates, examples_from
+from ..workflow.one_shot import Healing
+from .recipe_sections import calibrates, examples_from, read_healing
 from .values import parse_yaml, setting
 
 CONFIG_OPTIONS = ("method", *AMOUNTS, "structure", "layout", "scope", "group_size", "quantizer", "seed")
@@ -51,6 +52,21 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help='texts, images or audio: a file, a folder or a Hub data set ID[:CONFIG]; saved statistics; or "python"',
     )
+
+
+def add_healing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--heal",
+        type=setting,
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="then distil the unpruned model into it; takes data=X and the fields of HealConfig, such as samples=128",
+    )
+
+
+def healing_from(args: argparse.Namespace, calibration: object) -> Healing | None:
+    settings = {key: text_from(given, args) if key == "data" else given for key, given in args.heal or ()}
+    return None if args.heal is None else read_healing(settings, calibration, args.local_data)
 
 
 def config_values(args: argparse.Namespace) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from ..support.errors import PruningError
 from ..workflow.one_shot import Workflow
 from ..workflow.output import output_folder
 from . import options
-from .recipe_sections import calibration_for, read_healing
-from .values import setting, value
+from .recipe_sections import calibration_for
+from .values import value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser)
     parser.add_argument("--method", type=str.lower, help="default: fisher")
     options.add_config(parser)
-    parser.add_argument(
-        "--heal",
-        type=setting,
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="then distil the unpruned model into it; takes data=X and the fields of HealConfig, such as samples=128",
-    )
+    options.add_healing(parser)
     parser.add_argument("--quantize", type=str.lower, choices=list(PRECISIONS), help="then pack its weights")
     options.add_evaluation(parser, speed=False)
 
@@ -47,14 +41,13 @@ def run(args: argparse.Namespace) -> None:
     evaluation = options.evaluation_from(args, config.calibration_length)
     evaluation.check_all_used()
     calibration = options.text_from(args.calibration, args)
-    settings = {key: options.text_from(given, args) if key == "data" else given for key, given in args.heal or ()}
-    healing = None if args.heal is None else read_healing(settings, calibration, args.local_data)
+    healing = options.healing_from(args, calibration)
     measures, distributed = evaluation.has_quality or evaluation.speed, int(os.environ.get("WORLD_SIZE", "1")) > 1
     if distributed and (measures or healing):
         raise PruningError(
             "Under torchrun, the other processes would time out. Heal or run `hf-prune eval` afterwards."
         )
-    heals_on_calibration = healing and "data" not in settings
+    heals_on_calibration = healing and "data" not in dict(args.heal)
     if args.calibration and not (options.can_use_data(config) or heals_on_calibration):
         raise PruningError("This method reads no data, so --calibration has no use. Leave it out.")
     if args.cache is not True and not (measures or healing):

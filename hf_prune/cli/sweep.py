@@ -12,6 +12,7 @@ from ..record.history import JsonObject
 from ..support.cache import Cache
 from ..support.checks import check_choice
 from ..support.errors import PruningError
+from ..training import Teacher
 from ..workflow.output import output_folder
 from . import options
 from .recipe_sections import calibration_for, read_calibration
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files = parser.add_argument_group("to search pruning and quantisation together, for files of the given --sizes")
     files.add_argument("--format", type=str.lower, choices=["gguf"], help="it needs llama.cpp, and --eval-text")
     files.add_argument("--quantize", nargs="+", metavar="TYPE", help="the types to choose from; default: IQ1_S to Q8_0")
+    options.add_healing(parser)
     options.add_output(parser)
     options.add_config(parser)
     options.add_evaluation(parser, speed=True)
@@ -52,8 +54,8 @@ def run(args: argparse.Namespace) -> None:
     lists = {name: given for name in AMOUNT_LISTS if (given := getattr(args, f"all_{name}"))}
     if args.format:
         return _search_files(args, values, lists)
-    if args.quantize:
-        raise PruningError("--quantize names llama.cpp's types, so it needs --format gguf.")
+    if args.quantize or args.heal is not None:
+        raise PruningError("In a sweep, each of --quantize and --heal needs --format gguf.")
     lists = lists or {"sparsities": _DEFAULT_SPARSITIES}
     shared = {**values, **Amounts.among(lists).setting()}
     configs = [PruningConfig.from_dict({**shared, "method": method}) for method in args.methods]
@@ -99,10 +101,14 @@ def _search_files(args: argparse.Namespace, values: JsonObject, lists: dict[str,
     held_out = {
         name: read_calibration(data, args.local_data) for name, data in options.evaluation_from(args).texts.items()
     }
-    calibration = read_calibration(options.text_from(args.calibration, args), args.local_data)
+    named = options.text_from(args.calibration, args)
+    calibration, healing = read_calibration(named, args.local_data), options.healing_from(args, named)
     load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
-    with output_folder(args.output, args.overwrite, (args.model, calibration, *held_out.values())) as folder:
-        given = calibration, held_out, args.eval_samples, Cache(args.cache), folder
+    with output_folder(args.output, args.overwrite, (args.model, calibration, healing, *held_out.values())) as folder:
+        make_teacher = healing and functools.partial(
+            Teacher, data=healing.data, config=healing.config, cache=args.cache
+        )
+        given = calibration, make_teacher, held_out, args.eval_samples, Cache(args.cache), folder
         result = search_sizes(args.model, load, configs, lists["sizes"], args.quantize, *given)
         print(result)
         result.save(folder)

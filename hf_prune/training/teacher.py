@@ -89,7 +89,7 @@ class Teacher:
         self.held_out: list[tuple[str, list[Batch]]] = []
         self._split(model, DEFAULT_MIX if data is None else data, tokenizer)
         self._cache, self._key = Cache(cache), model_key(model)
-        held_out = [batch for _, domain in self.held_out for batch in domain]
+        held_out = self.held_out_batches
         with torch.no_grad(), measuring(model):
             add_decoder_inputs(model, held_out)
             check_loss(model, self.training)
@@ -100,6 +100,10 @@ class Teacher:
         self._ordinary_ids = _ordinary_ids(model, self.training) if is_live else None
         #: How much of the config's minutes is spent.
         self.seconds = time.monotonic() - start
+
+    @property
+    def held_out_batches(self) -> list[Batch]:
+        return [batch for _, domain in self.held_out for batch in domain]
 
     def _answer(self, model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
         return self._predictions(batch, functools.partial(_predict, model, batch))

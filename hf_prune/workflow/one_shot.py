@@ -71,7 +71,7 @@ class Workflow:
             baseline = Baseline(model, evaluation, processor)
         teacher = Teacher(model, healing.data, healing.config, processor, self.cache) if healing else None
         # Healing is judged on these. On samples that it was refitted to, the unhealed model would look too good.
-        held_out = [batch for _, domain in teacher.held_out for batch in domain] if teacher else []
+        held_out = teacher.held_out_batches if teacher else []
         if cache_statistics:
             job = PruningJob(model, config, statistics(Cache(self.cache), held_out), processor)
         job.leave_out(held_out)

@@ -84,7 +84,17 @@ def test_a_file_that_predicts_otherwise_is_not_written(files, tmp_path, monkeypa
 def test_the_search_prunes_where_no_type_fits_and_not_where_one_does(files, tmp_path, capsys):
     name, text = save(moe(), files, tmp_path / "model"), str(files / "secret-text.txt")
     amounts = ["--sizes", "0.9MB", "3MB", "--sparsities", "0.5", "--quantize", "Q4_0", "Q8_0"]
-    data = ["--calibration", text, "--eval-text", text, "--set", "calibration_length=64"]
+    data = [
+        "--calibration",
+        text,
+        "--eval-text",
+        text,
+        "--set",
+        "calibration_length=64",
+        "--heal",
+        "samples=8",
+        "length=32",
+    ]
     assert main(["sweep", name, "--format", "gguf", *amounts, *data, "--output", str(tmp_path / "out")]) == 0
     printed, best = capsys.readouterr().out, json.loads((tmp_path / "out/results.json").read_text())["best"]
     assert "In 0.9MB, pruning wins: fisher at 50% in Q4_0" in printed

@@ -20,6 +20,7 @@ from ...report import pruning_report
 from ...support.cache import Cache
 from ...support.errors import PruningError
 from ...support.tables import format_bytes
+from ...training import Teacher, heal
 from . import IMPORTANCE_SAMPLES
 from .conversion import Conversion, checked_types, load_convertible
 from .running import Predictions
@@ -40,6 +41,7 @@ def search_sizes(
     sizes: Sequence[object],
     kinds: Sequence[str] | None,
     calibration: object,
+    make_teacher: Callable[[PreTrainedModel], Teacher] | None,
     held_out: Mapping[str, object],
     samples: int,
     cache: Cache,
@@ -50,6 +52,7 @@ def search_sizes(
     Args:
         name: The model's folder or Hub id. `load` gives a new copy of it to prune.
         calibration: Text for the pruning and for every importance matrix.
+        make_teacher: If given, each pruned model is healed, by what this makes of the unpruned one.
         held_out: Texts by name. The lowest mean of their KLs from the unpruned model wins.
         samples: How many chunks to draw of each of those.
         folder: It gets the best file for each size.
@@ -68,6 +71,7 @@ def search_sizes(
     configs = _within_reach(model, configs, calibration, result.notes)
     del model
     calibrate = calibrate_for_all(load(), configs, calibration, tokenizer)
+    teacher = make_teacher(load()) if make_teacher else None
 
     def measure(conversion: Conversion, method: str | None, sparsity: float) -> None:
         for kind in _largest_that_fit(conversion, types, list(result.sizes.values())):
@@ -82,7 +86,7 @@ def search_sizes(
         unpruned = Conversion(tools, name, Path(work), importance)
         references = {d: Predictions(tools, unpruned.file, text, str(n)) for n, (d, text) in enumerate(texts.items())}
         measure(unpruned, None, 0)
-        statistics = calibrate(cache, [])
+        statistics = calibrate(cache, teacher.held_out_batches if teacher else [])
         del calibrate
         for config in logging.tqdm(configs, desc="Sweeping"):
             gc.collect()
@@ -90,6 +94,8 @@ def search_sizes(
             sparsity = pruning_report(pruned).sparsity
             if not sparsity or any((c.method, c.sparsity) == (config.method, sparsity) for c in result.candidates):
                 continue  # whole blocks gave the same shape as before
+            if teacher:
+                heal(pruned, teacher)
             with tempfile.TemporaryDirectory(dir=work) as own:
                 checkpoint = Path(own, Path(name).name)
                 pruned.save_pretrained(checkpoint)
