@@ -92,7 +92,7 @@ def _notes(conversion: Conversion, kind: str) -> list[str]:
         notes.append("It has no importance matrix. With --calibration it would have one, and do less harm.")
     if conversion.fallbacks:
         notes.append(
-            f"{conversion.fallbacks} tensors took a larger type, because their rows are not whole blocks of {kind}. "
-            "Pruning with --quantizer gguf leaves none but those of the original."
+            f"Tensors that took a larger type, because their rows are not whole blocks: {conversion.fallbacks}. "
+            "With --quantizer gguf, pruning adds none to those of the original."
         )
     return notes

@@ -29,7 +29,7 @@ class ChunkedText:
         tokens = sum(map(len, chunks))
         if tokens < _FEWEST_CHUNKS * _SHORTEST_CHUNK:
             raise PruningError(f"llama.cpp needs {_FEWEST_CHUNKS * _SHORTEST_CHUNK} tokens of text, and got {tokens}.")
-        text = "\n".join(str(tokenizer.decode(chunk, skip_special_tokens=True)) for chunk in chunks)
+        text = "\n".join(tokenizer.batch_decode(chunks, skip_special_tokens=True, clean_up_tokenization_spaces=False))
         return cls(text, min(max(*map(len, chunks), _SHORTEST_CHUNK), tokens // _FEWEST_CHUNKS))
 
     def arguments(self, folder: Path) -> list[object]:
