@@ -105,9 +105,9 @@ def _search_files(args: argparse.Namespace, values: JsonObject, lists: dict[str,
     calibration, healing = read_calibration(named, args.local_data), options.healing_from(args, named)
     load = functools.partial(options.load_on_device, args.model, args.device, args.low_memory)
     with output_folder(args.output, args.overwrite, (args.model, calibration, healing, *held_out.values())) as folder:
-        make_teacher = healing and functools.partial(
-            Teacher, data=healing.data, config=healing.config, cache=args.cache
-        )
+        make_teacher = None
+        if healing:
+            make_teacher = functools.partial(Teacher, data=healing.data, config=healing.config, cache=args.cache)
         given = calibration, make_teacher, held_out, args.eval_samples, Cache(args.cache), folder
         result = search_sizes(args.model, load, configs, lists["sizes"], args.quantize, *given)
         print(result)

@@ -29,7 +29,7 @@ from .limits import limit_for
 _NAMES_SHOWN = 3
 #: How far from the requested sparsity the default widths may be with no note, and at all.
 _QUIET_MISS, _MOST_MISS = 0.03, 0.125
-_FINER_GROUPS = (64, 32, 1)
+_FINER_GROUPS, _FINER_EXPERT_GROUPS = [64, 32, 1], [64]
 
 
 def leave_whole(reasons: Mapping[Candidate, str], notes: list[str]) -> None:
@@ -135,11 +135,11 @@ def _in_whole_blocks(
 
     if goal.grouping.group_size or goal.grouping.block or not any(t.is_aligned(goal.grouping) for t in units):
         return in_groups_of(goal.grouping.group_size)
-    *coarser, finest = None, *(_FINER_GROUPS[:1] if any(target.routed for target in units) else _FINER_GROUPS)
-    for size in coarser:
+    finer = _FINER_EXPERT_GROUPS if any(target.routed for target in units) else _FINER_GROUPS
+    for size in (None, *finer[:-1]):
         with contextlib.suppress(PruningError):  # it is out of reach
             if (budget := in_groups_of(size)).miss <= min(_MOST_MISS, 0.9 * goal.sparsity):
                 if budget.miss > _QUIET_MISS:
                     budget.notes.append("The widths are the nearest that suit quantizers. group_size can come nearer.")
                 return budget
-    return in_groups_of(finest)
+    return in_groups_of(finer[-1])
