@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if (args.text_column or args.text_template) and not (args.check_data or args.calibration):
-        raise PruningError("--text-column and --text-template would have no effect: they need a table of texts.")
+        raise PruningError(
+            "--text-column and --text-template would have no effect: they need --check-data or --calibration."
+        )
     data, calibration = (options.text_from(name, args) for name in (args.check_data, args.calibration))
     with output_folder(args.output, args.overwrite, (args.model, data, calibration)) as folder:
         print(FORMATS[args.format](args.model, folder, args.quantize, data, calibration))
