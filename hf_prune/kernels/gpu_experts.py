@@ -53,7 +53,7 @@ def forward(
     if limits is not None:
         atoms = atoms * (torch.arange(widest, device=atoms.device) < limits.reshape(-1, 1))
     outputs = down(
-        atoms, experts.down_proj, down_bias, top_k_weights.contiguous(), index, groups, starts, hidden.shape[1]
+        atoms, top_k_weights.contiguous(), hidden.shape[1], experts.down_proj, down_bias, index, groups, starts
     )
     return outputs.sum(1, dtype=hidden.dtype)
 
@@ -122,31 +122,22 @@ def _up(
     return out, groups
 
 
-def _down_output(
-    atoms: Tensor,
-    matrix: Tensor,
-    bias: object,
-    weights: Tensor,
-    index: Tensor,
-    groups: Tensor,
-    starts: Tensor,
-    hidden: int,
-) -> Tensor:
+def _down_output(atoms: Tensor, weights: Tensor, hidden: int, *_: object) -> Tensor:
     return atoms.new_empty(*weights.shape, hidden)
 
 
 def _down(
     atoms: Tensor,
+    weights: Tensor,
+    hidden: int,
     matrix: Tensor,
     bias: Tensor | None,
-    weights: Tensor,
     index: Tensor,
     groups: Tensor,
     starts: Tensor,
-    hidden: int,
 ) -> Tensor:
     """Each pair's weighted output, [tokens, top_k, hidden]."""
-    out = _down_output(atoms, matrix, bias, weights, index, groups, starts, hidden)
+    out = _down_output(atoms, weights, hidden)
     (pairs, widest), experts = atoms.shape, starts.numel() - 1
     _, tile = choose_tiles(pairs, experts, atoms)
     arguments = atoms, matrix, bias, weights, out, index, groups, starts, pairs, widest, hidden, _block_bytes(matrix)

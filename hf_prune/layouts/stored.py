@@ -118,10 +118,7 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
     stored.bitmasks = sorted({*stored.bitmasks, *(f"{names[slot.module]}.{slot.attribute}" for slot in bitmasks)})
     stored.gates = {stored_name(model, gate.target.name): gate.gain for gate in gates_of(model)}
     stored.expert_counts.update({names[module]: len(module.get_parameter("down_proj")) for module in cut.recounted})
-    stored.experts = {name: list(module.widths) for name, module in _compact_experts(model).items()}
-    stored.child_routing = {
-        name: m.child_routing.group_size for name, m in _compact_experts(model).items() if m.child_routing
-    }
+    _note_compact_experts(model, stored)
     has_default_flags = all(ExpertAtoms(name, m).flags == Flags() for m, name in names.items() if is_experts(m))
     if stored.expert_counts or stored.child_routing or not has_default_flags:
         stored.format_version = max(stored.format_version, EXPERT_COUNTS_FORMAT)
@@ -134,15 +131,17 @@ def update_stored_shapes(model: nn.Module, cut: Cut | None = None, bitmasks: Ite
         clear_stored_shapes(model)
 
 
-def _compact_experts(model: nn.Module) -> dict[str, CompactExperts]:
-    return {stored_name(model, name): m for name, m in layers.walk(model) if isinstance(m, CompactExperts)}
+def _note_compact_experts(model: nn.Module, stored: StoredShapes) -> None:
+    compact = {stored_name(model, name): m for name, m in layers.walk(model) if isinstance(m, CompactExperts)}
+    stored.experts = {name: list(module.widths) for name, module in compact.items()}
+    stored.child_routing = {name: m.child_routing.group_size for name, m in compact.items() if m.child_routing}
 
 
 def note_packed(model: PreTrainedModel, kinds: Mapping[str, str]) -> None:
     """Note the modules that were just packed. All experts among them are compact now, and no tensor has a bitmask."""
     stored = copy.deepcopy(stored_shapes(model)) or StoredShapes(format_version=PACKED_FORMAT)
     stored.format_version, stored.bitmasks = PACKED_FORMAT, []
-    stored.experts = {name: list(module.widths) for name, module in _compact_experts(model).items()}
+    _note_compact_experts(model, stored)
     stored.packed = {stored_name(model, name): kind for name, kind in kinds.items()}
     model.config.quantization_config = stored
     prepare_for_saving(model)

@@ -34,7 +34,7 @@ def needs_importance(kind: str) -> bool:
 
 def checked_types(tools: LlamaCpp, names: Sequence[str]) -> list[str]:
     """In capitals, as llama.cpp lists them."""
-    known = re.findall(r"^ *\d+ +or +(\w+)", tools.quantize_help(), re.MULTILINE)
+    known = re.findall(r"^ *\d+ +or +(\w+)", tools.quantize_help, re.MULTILINE)
     for name in names:
         if name.upper() not in known:
             raise PruningError(f"llama.cpp's types are {', '.join(known)}, not {name!r}.{suggest(name.upper(), known)}")
@@ -80,7 +80,7 @@ class Conversion:
 
     def size_as(self, kind: str) -> int:
         """The bytes of the quantised file, to within a small part of a megabyte. Recent builds need not write it."""
-        if "--dry-run" not in self.tools.quantize_help():
+        if "--dry-run" not in self.tools.quantize_help:
             return self.quantized(kind).stat().st_size
         log = self.tools.run(QUANTIZE, self.file.parent, "--dry-run", self.file.name, kind).stderr
         before, after = (float(size) * 2**20 for size in re.findall(r"(?:model|quant) size += +([\d.]+) MiB", log))

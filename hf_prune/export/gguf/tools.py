@@ -1,5 +1,6 @@
 """Finding and running llama.cpp's programs and its converter."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,7 @@ class LlamaCpp:
         """A program that loads the model in `file`, on as many threads as torch uses. Backslashes in text stay."""
         return self.run(name, file.parent, "-m", file.name, "-t", torch.get_num_threads(), "--no-escape", *arguments)
 
+    @functools.cached_property
     def quantize_help(self) -> str:
         """It lists the options and the types of this build."""
         return self._call(QUANTIZE, Path(), "--help").stdout
