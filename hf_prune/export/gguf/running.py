@@ -14,6 +14,8 @@ from .tools import COMPLETION, PERPLEXITY, LlamaCpp
 #: A file of predictions starts with "_logits_", and the numbers of tokens in a chunk, of classes and of chunks.
 _MARK_BYTES, _HEADER_BYTES = 8, 20
 _NEW_TOKENS = 16
+#: On a busy machine, recent builds can end before they have printed their last lines.
+_ATTEMPTS = 5
 
 
 class Predictions:
@@ -36,10 +38,11 @@ class Predictions:
     def divergence(self, file: Path) -> tuple[float, float]:
         """By llama.cpp's own tool: the mean KL(these || the file's), in nats per token, and its standard error."""
         arguments = *self.text.arguments(file.parent), "--kl-divergence-base", self.path, "--kl-divergence"
-        result = self.tools.run_model(PERPLEXITY, file, *arguments)
-        if not (found := re.search(r"Mean +KLD: +(-?[\d.]+) ± +([\d.]+)", result.stdout + result.stderr)):
-            raise PruningError(f"llama.cpp gave no KL for {file.name}. It needs 100 predictions, and none of them NaN.")
-        return float(found[1]), float(found[2])
+        for _ in range(_ATTEMPTS):
+            result = self.tools.run_model(PERPLEXITY, file, *arguments)
+            if found := re.search(r"Mean +KLD: +(-?[\d.]+) ± +([\d.]+)", result.stdout + result.stderr):
+                return float(found[1]), float(found[2])
+        raise PruningError(f"llama.cpp gave no KL for {file.name}. It needs 100 predictions, and none of them NaN.")
 
 
 def continuation(tools: LlamaCpp, file: Path, prompt: str, context: int) -> str:
